@@ -1,0 +1,14 @@
+"""The error for bad input. Any other exception that reaches the user is a bug of ours."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """Bad input. The message names the object, what was expected, what was found and the remedy."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that proposes the nearest of `known`, with a leading space; empty if there is none."""
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""

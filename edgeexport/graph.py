@@ -1,0 +1,127 @@
+"""Reading and building static `onnx_ir` graphs, and the marks that we keep on their nodes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+OPSET = 21
+
+# Keys of `node.metadata_props`. They are saved in the bundle's files.
+MODULE = "edgeexport.module"  # dotted path of the module that made the node
+SOURCE = "edgeexport.source"  # "file.py:line", without folders or source text
+HOST = "edgeexport.host"  # why the node runs on the host
+RIG = "edgeexport.rig"  # present if the node runs only when the rig changes
+OFFSET = "edgeexport.offset"  # the scalar by which the output lies above its namesake in float.onnx
+
+Arrays = dict[str, np.ndarray]
+"""The inputs or the outputs of one run, by name."""
+
+Edge = tuple[ir.Node, int]
+"""A node and the position of one of its inputs."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where in the user's model a node comes from; empty where that is not known."""
+
+    module: str
+    source: str
+
+
+def origin(node: ir.Node) -> Origin:
+    return Origin(node.metadata_props.get(MODULE, ""), node.metadata_props.get(SOURCE, ""))
+
+
+def shape(value: ir.Value | None) -> tuple[int, ...]:
+    assert value is not None and value.shape is not None, f"{value} has no shape"
+    return value.shape.numpy()
+
+
+def size(value: ir.Value | None) -> int:
+    return math.prod(shape(value))
+
+
+def is_float(value: ir.Value | None) -> bool:
+    return value is not None and value.dtype is not None and value.dtype.is_floating_point()
+
+
+def is_constant(value: ir.Value | None) -> bool:
+    return value is not None and value.const_value is not None
+
+
+def constant(value: ir.Value | None) -> np.ndarray | None:
+    """The array of an initializer; None for a computed or absent value."""
+    return None if value is None or value.const_value is None else value.const_value.numpy()
+
+
+def operand(node: ir.Node, index: int) -> ir.Value:
+    """An input that the op requires."""
+    value = node.inputs[index]
+    assert value is not None, f"{node.name} lacks input {index}"
+    return value
+
+
+def optional(node: ir.Node, index: int) -> ir.Value | None:
+    """An input that the op may leave out."""
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def attributes(node: ir.Node) -> dict[str, Any]:
+    return {name: attribute.value for name, attribute in node.attributes.items()}
+
+
+def sole_consumer(value: ir.Value) -> ir.Node | None:
+    """The node that reads `value`, if nothing else does."""
+    consumers = value.consumers()
+    return consumers[0] if len(consumers) == 1 and not value.is_graph_output() else None
+
+
+class Builder:
+    """Adds nodes and constants to a graph, under names that it does not hold yet."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self.graph = graph
+        self._names = {*graph.initializers, *(value.name for value in graph.inputs)}
+        for node in graph:
+            self._names.update((node.name, *(value.name for value in node.outputs)))
+        self._counts: dict[str, int] = {}
+
+    def name(self, stem: str) -> str:
+        name = stem
+        while name in self._names:
+            self._counts[stem] = self._counts.get(stem, 0) + 1
+            name = f"{stem}_{self._counts[stem]}"
+        self._names.add(name)
+        return name
+
+    def constant(self, array: np.ndarray, stem: str = "constant") -> ir.Value:
+        name = self.name(stem)
+        tensor = ir.Tensor(np.asarray(array, order="C"), name=name)
+        value = ir.Value(name=name, shape=tensor.shape, type=ir.TensorType(tensor.dtype), const_value=tensor)
+        self.graph.register_initializer(value)
+        return value
+
+    def insert(
+        self,
+        before: ir.Node,
+        op_type: str,
+        inputs: Sequence[ir.Value | np.ndarray | None],
+        output_shape: Sequence[int],
+        dtype: ir.DataType = ir.DataType.FLOAT,
+        **attrs: Any,
+    ) -> ir.Value:
+        """Add a node with one output ahead of `before`, whose origin it takes. Arrays become constants."""
+        name = self.name(f"{before.name}_{op_type.lower()}")
+        values = [self.constant(x, f"{name}_c") if isinstance(x, np.ndarray) else x for x in inputs]
+        output = ir.Value(
+            name=self.name(f"{name}_out"), shape=ir.Shape(output_shape), type=ir.TensorType(dtype)
+        )
+        marks = {key: before.metadata_props[key] for key in (MODULE, SOURCE) if key in before.metadata_props}
+        self.graph.insert_before(
+            before, ir.node(op_type, values, attrs, outputs=[output], name=name, metadata_props=marks)
+        )
+        return output
