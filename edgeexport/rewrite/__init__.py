@@ -1,0 +1,52 @@
+"""Rewrites a captured graph into the form that the target runs well and the quantizer expects."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from edgeexport.errors import UserError
+from edgeexport.graph import Arrays, origin
+from edgeexport.npu.target import Target
+from edgeexport.recipe import Recipe
+from edgeexport.rewrite import families
+from edgeexport.rewrite.engine import Engine
+from edgeexport.rewrite.evaluate import is_static
+from edgeexport.rewrite.log import Log
+from edgeexport.rewrite.rule import Stage
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    model: ir.Model
+    log: Log
+    advice: list[str]  # what only the user can improve
+
+
+def rewrite(
+    model: ir.Model, target: Target, recipe: Recipe, feeds: Sequence[Arrays], *, fold_only: bool = False
+) -> Rewritten:
+    """Rewrite a copy of `model`, verifying each firing on the first of `feeds`, if there is one."""
+    engine = Engine(model.clone(), target, recipe, feeds[0] if len(feeds) else None)
+    for stage in Stage:
+        engine.run([rule for rule in families.RULES if rule.stage <= stage])
+        if stage is Stage.FOLD:
+            _require_static_shapes(engine.graph)
+            if fold_only:
+                break
+        for after, step in families.STEPS:
+            if after is stage:
+                step(engine)
+    return Rewritten(engine.model, engine.finish(), engine.advice)
+
+
+def _require_static_shapes(graph: ir.Graph) -> None:
+    for node in graph:
+        if not all(map(is_static, node.outputs)):
+            where = origin(node)
+            place = ", ".join(filter(None, (f"node '{node.name}'", where.module, where.source)))
+            raise UserError(
+                f"{node.op_type} ({place}): expected a result of fixed shape, found one whose shape is "
+                "unknown or depends on the data. Use a mask or a top-k of fixed size instead, or replace "
+                "the module through the recipe's `swaps`."
+            )

@@ -1,0 +1,129 @@
+"""The builder with which a rule drafts its replacement, outside the graph."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from edgeexport.graph import constant, is_constant, is_float, shape, size
+from edgeexport.npu.target import Target
+from edgeexport.recipe import Recipe
+from edgeexport.rewrite.evaluate import CannotRun, evaluate, infer, is_static, reads
+from edgeexport.rewrite.trace import Trace
+
+Operand = ir.Value | np.ndarray | np.generic | float | Sequence[int] | Sequence[float] | None
+
+# Elements up to which a constant may be larger than what it is computed from. Position encodings are
+# worth their bytes. Plain repeats are not, as their readers can mostly broadcast.
+GROWTH_LIMIT = 1 << 22
+REPEAT_LIMIT = 1 << 18
+REPEATS = ("Expand", "Tile", "ConstantOfShape")
+RANDOM = (
+    "Bernoulli",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+)
+
+
+def inflates(node: ir.Node) -> bool:
+    """Whether storing the node's results in place of its inputs would make the file much larger."""
+    written = sum(size(value) for value in node.outputs if is_static(value))
+    limit = REPEAT_LIMIT if node.op_type in REPEATS else GROWTH_LIMIT
+    return written > max(limit, sum(size(value) for value in reads(node)))
+
+
+def folded(node: ir.Node) -> list[np.ndarray] | None:
+    """The results of a node that reads only constants, unless they are better left to run time."""
+    values = reads(node)
+    if not all(map(is_constant, values)) or node.op_type in RANDOM or inflates(node):
+        return None
+    try:
+        results = evaluate(node, {value: np.asarray(constant(value)) for value in values})
+    except CannotRun:
+        return None
+    return results if all(isinstance(result, np.ndarray) for result in results) else None
+
+
+class Draft:
+    """`b.Mul(x, 0.5)` drafts a node of any ONNX op and returns its result, with its shape inferred.
+
+    Keywords are attributes. Python floats and float arrays become constants of the float operands' type,
+    Python ints and lists of them int64. An op on constants gives a constant. A drafted node already counts
+    among the consumers of its inputs, so a rule matches first and drafts afterwards.
+    """
+
+    def __init__(self, target: Target, recipe: Recipe, trace: Trace | None) -> None:
+        self.target = target
+        self.recipe = recipe
+        self.nodes: list[ir.Node] = []
+        self._trace = trace
+
+    def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
+        if not op_type[0].isupper():
+            raise AttributeError(op_type)
+        return functools.partial(self.op, op_type)
+
+    def op(self, op_type: str, *inputs: Operand, **attrs: Any) -> ir.Value:
+        return self.multiple(op_type, 1, *inputs, **attrs)[0]
+
+    def multiple(self, op_type: str, outputs: int, *inputs: Operand, **attrs: Any) -> list[ir.Value]:
+        """Draft an op with several results."""
+        like = next((x for x in inputs if isinstance(x, ir.Value) and is_float(x)), None)
+        values = [x if x is None or isinstance(x, ir.Value) else self.constant(x, like) for x in inputs]
+        node = ir.node(op_type, values, attrs, num_outputs=outputs)
+        self.nodes.append(node)
+        infer(node)
+        results = folded(node)
+        return list(node.outputs) if results is None else [self.exactly(array) for array in results]
+
+    def copy(self, node: ir.Node, *inputs: Operand, **changes: Any) -> ir.Value:
+        """The op of `node` on other inputs, with its attributes apart from `changes`, and its marks."""
+        attrs = {name: attr for name, attr in node.attributes.items()} | changes
+        result = self.op(node.op_type, *inputs, **attrs)
+        self.nodes[-1].metadata_props.update(node.metadata_props)
+        return result
+
+    def constant(self, data: Operand, like: ir.Value | None = None) -> ir.Value:
+        """A constant. Floats take the type of `like`, or float32."""
+        array = np.asarray(data, dtype=np.int64 if isinstance(data, list | tuple) and not data else None)
+        if array.dtype.kind == "f":
+            array = array.astype(like.dtype.numpy() if like and like.dtype else np.float32, copy=False)
+        return self.exactly(array)
+
+    def exactly(self, array: np.ndarray) -> ir.Value:
+        """A constant of the array's own type."""
+        tensor = ir.Tensor(np.asarray(array, order="C"))
+        return ir.Value(shape=tensor.shape, type=ir.TensorType(tensor.dtype), const_value=tensor)
+
+    def reshape(self, x: ir.Value, dims: Sequence[int]) -> ir.Value:
+        """Like the other lower-case views, it adds no node where nothing would change."""
+        dims = [int(dim) if dim >= 0 else size(x) // -math.prod(dims) for dim in dims]
+        return x if tuple(dims) == shape(x) else self.Reshape(x, dims, allowzero=1 if 0 in dims else None)
+
+    def transpose(self, x: ir.Value, perm: Sequence[int]) -> ir.Value:
+        return x if list(perm) == sorted(perm) else self.Transpose(x, perm=[int(axis) for axis in perm])
+
+    def slice(self, x: ir.Value, axis: int, start: int, stop: int, step: int = 1) -> ir.Value:
+        if (start, stop, step) == (0, shape(x)[axis], 1):
+            return x
+        return self.Slice(x, [start], [stop], [axis % len(shape(x))], [step])
+
+    def concat(self, parts: Sequence[Operand], axis: int) -> ir.Value:
+        if len(parts) == 1 and isinstance(parts[0], ir.Value):
+            return parts[0]
+        return self.Concat(*parts, axis=axis)
+
+    def expand(self, x: ir.Value, dims: Sequence[int]) -> ir.Value:
+        if size(x) == math.prod(dims):
+            return self.reshape(x, dims)
+        return self.Expand(x, list(dims))
+
+    def sample(self, value: ir.Value) -> np.ndarray | None:
+        """What the value holds on a real sample; None when rewriting without data."""
+        return None if self._trace is None else self._trace.arrays([value])[0]

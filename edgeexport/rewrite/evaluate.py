@@ -1,0 +1,108 @@
+"""Running single nodes, for constant folding and verification, and inferring their shapes.
+
+ONNX Runtime does the work, so a rule is judged by an implementation that is not ours.
+"""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime
+
+from edgeexport.graph import OPSET, constant
+
+SHAPE_DATA = 64  # constants up to this many elements may hold shapes, axes or pads
+
+
+class CannotRun(Exception):
+    """A node has no kernel, or its kernel rejects the inputs."""
+
+
+def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
+    return (attr.value for attr in node.attributes.values() if attr.type == ir.AttributeType.GRAPH)
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """The node's inputs, and the outer values that its subgraphs capture."""
+    values = [value for value in node.inputs if value is not None]
+    for graph in subgraphs(node):
+        used = [*(value for inner in graph for value in reads(inner)), *graph.outputs]
+        own = {*graph.inputs, *graph.initializers.values(), *(v for inner in graph for v in inner.outputs)}
+        values.extend(value for value in used if value not in own)
+    return values
+
+
+def evaluate(node: ir.Node, arrays: Mapping[ir.Value, np.ndarray]) -> list[np.ndarray]:
+    """The node's results, given an array for each value that it reads."""
+    proto, names = _anonymous(node)
+    feeds = {name: np.asarray(arrays[value], order="C") for name, value in names.items()}
+    types = tuple((name, array.dtype) for name, array in feeds.items())
+    try:
+        return _session(proto.SerializeToString(), types).run(None, feeds)
+    except Exception as error:  # ONNX Runtime's errors share no narrower base class
+        raise CannotRun(f"{node.op_type} cannot be run: {error}") from error
+
+
+def infer(node: ir.Node) -> None:
+    """Give the node's outputs the types and shapes that follow from its inputs."""
+    if node.domain or any(value.type is None for value in reads(node)):
+        return
+    proto, names = _anonymous(node)
+    types, data = {}, {}
+    for name, value in names.items():
+        types[name] = onnx.TypeProto()
+        assert value.type is not None
+        ir.serde.serialize_type_into(types[name], value.type)
+        if value.shape is not None:
+            ir.serde.serialize_shape_into(types[name], value.shape)
+        if value.const_value is not None and value.const_value.size <= SHAPE_DATA:
+            data[name] = onnx.numpy_helper.from_array(np.asarray(constant(value)), name)
+    schema = onnx.defs.get_schema(node.op_type, OPSET)
+    results = onnx.shape_inference.infer_node_outputs(
+        schema, proto, types, data, opset_imports=[onnx.helper.make_opsetid("", OPSET)]
+    )
+    for name, value in zip(proto.output, node.outputs, strict=True):
+        if name in results and not is_static(value):
+            value.type = ir.serde.deserialize_type_proto_for_type(results[name]) or value.type
+            value.shape = ir.serde.deserialize_type_proto_for_shape(results[name])
+
+
+def is_static(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.TensorType) and value.shape is not None and value.shape.is_static()
+
+
+def _anonymous(node: ir.Node) -> tuple[onnx.NodeProto, dict[str, ir.Value]]:
+    """The node with its inputs named by position, so that nodes that are alike share a session."""
+    names = {f"input:{i}": value for i, value in enumerate(node.inputs) if value is not None}
+    proto = onnx.NodeProto(
+        op_type=node.op_type,
+        domain=node.domain,
+        input=["" if value is None else f"input:{i}" for i, value in enumerate(node.inputs)],
+        output=[f"output:{i}" for i in range(len(node.outputs))],
+    )
+    for attribute in node.attributes.values():
+        ir.serde.serialize_attribute_into(proto.attribute.add(), attribute)
+    captured: Sequence[ir.Value] = reads(node)[len(names) :]
+    return proto, names | {str(value.name): value for value in captured}
+
+
+@functools.lru_cache(maxsize=1024)
+def _session(node: bytes, types: tuple[tuple[str, np.dtype], ...]) -> onnxruntime.InferenceSession:
+    proto = onnx.NodeProto.FromString(node)
+    inputs = [
+        onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(dtype), None)
+        for name, dtype in types
+    ]
+    graph = onnx.helper.make_graph(
+        [proto], "node", inputs, [onnx.ValueInfoProto(name=n) for n in proto.output]
+    )
+    opsets = [onnx.helper.make_opsetid(domain, 1 if domain else OPSET) for domain in {"", proto.domain}]
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = 1  # each of the many sessions would else keep threads and an arena
+    options.enable_cpu_mem_arena = False
+    options.log_severity_level = 4
+    model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])

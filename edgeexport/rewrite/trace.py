@@ -1,0 +1,70 @@
+"""The tensors of one run on a real sample, computed when first asked for."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from edgeexport.graph import Arrays, constant
+from edgeexport.rewrite.evaluate import CannotRun, evaluate, reads
+
+BUDGET = 1 << 30  # bytes; beyond it the tensors unused for longest are dropped, to be computed again
+
+
+class Trace:
+    def __init__(self, feeds: Arrays) -> None:
+        self.feeds = feeds
+        self._kept: OrderedDict[ir.Value, np.ndarray] = OrderedDict()
+        self._bytes = 0
+
+    def arrays(self, values: Sequence[ir.Value]) -> list[np.ndarray]:
+        """What the values hold. They may belong to drafted nodes that are not in the graph yet."""
+        plan, live = self._plan(values)
+        readers = Counter([*values, *(value for node in plan for value in reads(node))])
+        for node in plan:
+            for value, array in zip(node.outputs, evaluate(node, live), strict=True):
+                live[value] = array
+                self._keep(value, array)
+            for value in reads(node):
+                readers[value] -= 1
+                if not readers[value]:
+                    del live[value]
+        return [live[value] for value in values]
+
+    def forget(self, value: ir.Value) -> None:
+        if (array := self._kept.pop(value, None)) is not None:
+            self._bytes -= array.nbytes
+
+    def _plan(self, values: Sequence[ir.Value]) -> tuple[list[ir.Node], dict[ir.Value, np.ndarray]]:
+        """The nodes to run, in order, and the known tensors that they start from."""
+        plan, known, seen = [], {}, set()
+        stack: list[ir.Value | ir.Node] = list(values)
+        while stack:
+            item = stack.pop()
+            if isinstance(item, ir.Node):
+                plan.append(item)
+            elif (array := self._known(item)) is not None:
+                known[item] = array
+            elif (node := item.producer()) is None:
+                raise CannotRun(f"the sample has no input '{item.name}'")
+            elif node not in seen:
+                seen.add(node)
+                stack.extend([node, *reads(node)])
+        return plan, known
+
+    def _known(self, value: ir.Value) -> np.ndarray | None:
+        if value in self._kept:
+            self._kept.move_to_end(value)
+            return self._kept[value]
+        if value.is_graph_input():
+            return self.feeds.get(str(value.name))
+        return constant(value)
+
+    def _keep(self, value: ir.Value, array: np.ndarray) -> None:
+        if isinstance(array, np.ndarray):  # a sequence of tensors is cheap to make again
+            self.forget(value)
+            self._kept[value] = array
+            self._bytes += array.nbytes
+            while self._bytes > BUDGET:
+                self.forget(next(iter(self._kept)))
