@@ -1,0 +1,75 @@
+"""From a traced PyTorch program to a verified ONNX graph."""
+
+import contextlib
+import io
+import logging
+import re
+import traceback
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from edgeexport.capture.assertions import drop_assertion_nodes
+from edgeexport.capture.static import is_user_code, make_static
+from edgeexport.errors import UserError, first_line
+from edgeexport.graph import OPSET, Arrays
+
+SWAP_REMEDY = (
+    "Write it with tensor operations of fixed shape, or name a stand-in for its module under `swaps`."
+)
+
+
+def to_onnx(
+    program: torch.export.ExportedProgram, inputs: Sequence[str], example: Arrays, outputs: Mapping[str, int]
+) -> ir.Model:
+    drop_assertion_nodes(program)
+    try:
+        with quiet():
+            # The exporter's optimizer is known to corrupt graphs; our own rules fold constants later.
+            exported = torch.onnx.export(
+                program, dynamo=True, opset_version=OPSET, optimize=False, verbose=False
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise UserError(f"Cannot express the model in ONNX: {_root_cause(error)} {SWAP_REMEDY}") from error
+    assert exported is not None
+    for value, name in zip(exported.model.graph.inputs, inputs, strict=True):
+        value.name = name
+    return make_static(exported.model, example, outputs)
+
+
+def _root_cause(error: BaseException) -> str:
+    """The innermost message, with the model's line if the exporter quotes one."""
+    text = ""
+    while error.__cause__ is not None:
+        error = error.__cause__
+        text += str(error)
+    frames = [frame for frame in re.findall(r'File "([^"]+)", line (\d+)', text) if is_user_code(frame[0])]
+    return first_line(error) + "".join(f" See {Path(file).name}:{line}." for file, line in frames[-1:])
+
+
+def blame(error: BaseException) -> str:
+    """The line of the user's code at which an exception was raised, and what it says."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_user_code(frame.filename)]
+    where = "".join(f"{Path(frame.filename).name}:{frame.lineno} `{frame.line}`: " for frame in frames[-1:])
+    return where + first_line(error)
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """The exporters warn about their own internals, and print whole graphs when they fail."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(disabled)
+
+
+def to_tensor(array: np.ndarray) -> torch.Tensor:
+    """A copy, since a model may write to its inputs."""
+    return torch.from_numpy(np.array(array, order="C"))

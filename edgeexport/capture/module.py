@@ -1,0 +1,161 @@
+"""A live PyTorch module as a source."""
+
+import copy
+import dataclasses
+import functools
+import inspect
+import types
+import typing
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+import onnx_ir as ir
+import torch
+from torch import Tensor, nn
+
+from edgeexport.capture.assertions import AssertionReplay
+from edgeexport.capture.export import SWAP_REMEDY, blame, quiet, to_onnx, to_tensor
+from edgeexport.capture.source import difference, select_outputs
+from edgeexport.capture.swaps import apply_swaps
+from edgeexport.data.inputs import Port, describe
+from edgeexport.errors import UserError
+from edgeexport.graph import Arrays
+from edgeexport.progress import note
+
+_COPIED = (nn.Module, dict, list, tuple, set, types.MethodType, functools.partial)
+
+
+class ModuleSource:
+    description = "the PyTorch model"
+
+    def __init__(
+        self, model: nn.Module, outputs: Collection[str] = (), swaps: Mapping[str, str] | None = None
+    ) -> None:
+        """`model` becomes ours: pass a `private_copy` of a module that somebody else holds."""
+        self._model = model.eval()
+        self._wanted = outputs
+        self._swaps = swaps or {}
+        self.ports = _ports(model)
+
+    def run(self, feeds: Arrays) -> Arrays:
+        return _Call(self._model, list(feeds), self._wanted).evaluate(feeds)
+
+    def capture(self, example: Arrays) -> ir.Model:
+        model = self._model
+        if self._swaps:
+            model = private_copy(model)
+            for swap in apply_swaps(model, self._swaps):
+                change = difference(
+                    self.run(example), _Call(model, list(example), self._wanted).evaluate(example)
+                )
+                if change:
+                    raise UserError(f"{swap} changes the model: {change}. A stand-in must compute the same.")
+                note(f"Verified {swap}.")
+        call = _Call(model, list(example), self._wanted)
+        names = list(call.evaluate(example))
+        try:
+            with quiet(), torch.no_grad():
+                program = torch.export.export(call, tuple(map(to_tensor, example.values())), strict=False)
+        except Exception as error:  # the model's code may raise anything
+            raise UserError(f"Cannot capture the model as a static graph. {_explain(error)}") from error
+        return to_onnx(program, list(example), example, {name: index for index, name in enumerate(names)})
+
+
+def _explain(error: Exception) -> str:
+    if "data-dependent" in str(error):
+        line = blame(error).partition("`: ")[0]
+        return f"{line}` decides a branch or a shape from a tensor's values. {SWAP_REMEDY}"
+    return f"{blame(error)} {SWAP_REMEDY}"
+
+
+class _Call(nn.Module):
+    """The model with a flat signature: tensors in, the selected tensors out."""
+
+    def __init__(self, model: nn.Module, inputs: Sequence[str], wanted: Collection[str]) -> None:
+        super().__init__()
+        self.wrapped = model
+        self.inputs, self.wanted = inputs, wanted
+        self.replay = AssertionReplay()
+        self.eval()
+
+    def named(self, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+        arguments = dict(zip(self.inputs, tensors, strict=True))
+        by_keyword = {p.name for p in _parameters(self.wrapped) if p.kind != p.POSITIONAL_ONLY}
+        positional = [arguments.pop(name) for name in self.inputs if name not in by_keyword]
+        with self.replay:
+            result = self.wrapped(*positional, **arguments)
+        found = list(_flatten(result, ""))
+        if not found:
+            raise UserError(f"The model must return tensors, but returned a {type(result).__name__}.")
+        names = [output_name(path, self.inputs) for path, _ in found]
+        return {name: found[index][1] for name, index in select_outputs(names, self.wanted).items()}
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.named(tensors).values())
+
+    def evaluate(self, feeds: Arrays) -> Arrays:
+        try:
+            with torch.no_grad():
+                results = self.named([to_tensor(array) for array in feeds.values()])
+        except UserError:
+            raise
+        except Exception as error:  # the model's code may raise anything
+            given = ", ".join(f"'{name}' {describe(array)}" for name, array in feeds.items())
+            raise UserError(
+                f"The model fails on the input {given}. {blame(error)} Check --shape and the data. Every "
+                "input is one tensor: if `forward` wants a list or a dict, wrap it in a module that builds it."
+            ) from error
+        return {name: tensor.detach().numpy().copy() for name, tensor in results.items()}
+
+
+def output_name(path: str, inputs: Collection[str]) -> str:
+    """The name of the tensor at a dotted path of keys and positions in what a model returns."""
+    if not path:
+        return "output"
+    return f"output_{path}" if path[0].isdigit() or path in inputs else path
+
+
+def _flatten(result: object, path: str) -> Iterator[tuple[str, Tensor]]:
+    children: typing.Iterable[tuple[object, object]] = ()
+    if isinstance(result, Tensor):
+        yield path, result
+    elif isinstance(result, Mapping):
+        children = result.items()
+    elif dataclasses.is_dataclass(result):
+        children = ((field.name, getattr(result, field.name)) for field in dataclasses.fields(result))
+    elif isinstance(result, list | tuple):
+        children = zip(getattr(result, "_fields", range(len(result))), result, strict=True)
+    for key, child in children:
+        yield from _flatten(child, f"{path}.{key}" if path else str(key))
+
+
+def _parameters(model: nn.Module) -> list[inspect.Parameter]:
+    parameters = inspect.signature(model.forward).parameters.values()
+    return [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+def _ports(model: nn.Module) -> dict[str, Port]:
+    ports = {p.name: Port(required=p.default is p.empty) for p in _parameters(model)}
+    return ports or {"input": Port()}
+
+
+def private_copy(model: nn.Module) -> nn.Module:
+    """A float32 copy on the CPU, whose mode, buffers and caches can change without touching the original.
+
+    Parameters share their memory where they can. Attributes such as loggers and locks are shared too.
+    """
+    shared: dict[int, object] = {}
+    for module in model.modules():
+        for value in (*vars(module).values(), *module.buffers(False), *module.parameters(False)):
+            if isinstance(value, Tensor):
+                data = value.detach().cpu()
+                data = data.float() if data.is_floating_point() else data
+                is_parameter = isinstance(value, nn.Parameter)
+                shared[id(value)] = nn.Parameter(data, requires_grad=False) if is_parameter else data.clone()
+            elif not isinstance(value, _COPIED):
+                shared[id(value)] = value
+    try:
+        return copy.deepcopy(model, shared)
+    except Exception as error:  # any attribute's own __deepcopy__ may raise
+        raise UserError(
+            f"Cannot copy the model to leave yours unchanged: {blame(error)} Remove that attribute."
+        ) from error
