@@ -1,0 +1,88 @@
+"""Exact products of integer matrices, from the processor's fastest exact multiply of bytes."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+
+FLOAT32_TERMS = 1024  # so many products of signed bytes sum to at most 2**24, which float32 holds exactly
+INT32_TERMS = (1 << 17) - 1  # and so many to less than 2**31
+
+
+@cache
+def has_byte_instructions() -> bool:
+    """Whether `torch._int_mm` runs on dot-product instructions. Without them it is slow, or saturates."""
+    if not (torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()):
+        return False
+    # The libraries can be told to avoid instructions that the processor has.
+    extremes = torch.tensor([127, -128], dtype=torch.int8).repeat(32)[:, None].repeat(1, 64)
+    return torch._int_mm(extremes, extremes.T).double().equal(extremes.double() @ extremes.T.double())
+
+
+def _planes(x: Tensor) -> list[tuple[int, Tensor]]:
+    """Signed bytes with their weights. Those of an int16 add up to 128 less than it."""
+    if x.dtype == torch.int8:
+        return [(1, x)]
+    return [(256, (x >> 8).to(torch.int8)), (1, x.to(torch.int8) ^ -128)]
+
+
+def _bytes_times(weights: Tensor) -> Callable[[Tensor], Tensor]:
+    """Multiplies bytes [M, K] by these bytes [N, K]."""
+    columns, depth = weights.shape
+    if has_byte_instructions() and 1 < depth <= INT32_TERMS and columns > 1:
+        transposed = weights.contiguous().T
+        # A single row may carry any stride, which the library would take for its pitch.
+        return lambda x: torch._int_mm(x.reshape(-1).view(x.shape), transposed)
+
+    def in_float32(x: Tensor) -> Tensor:
+        pairs = zip(x.split(FLOAT32_TERMS, 1), weights.split(FLOAT32_TERMS, 1), strict=True)
+        first, *others = (a.float() @ b.float().T for a, b in pairs)
+        return sum(others, first.double()) if others else first
+
+    return in_float32
+
+
+class Product:
+    """`(x - x_zero) @ (weights - weight_zero).T + bias` for x [M, K] and weights [N, K], without rounding.
+
+    The result comes in two steps, so that the second can work on pieces that fit the cache.
+    """
+
+    def __init__(self, weights: Tensor, weight_zero: Tensor, x_bits: int, x_zero: int, bias: Tensor) -> None:
+        planes = _planes(weights)
+        self._multiplies = [(weight, _bytes_times(plane)) for weight, plane in planes]
+        # What each operand exceeds the sum of its planes by, once centered.
+        x_rest = (128 if x_bits == 16 else 0) - x_zero
+        self._weight_rest = (128 if len(planes) == 2 else 0) - weight_zero
+        self._needs_row_sums = bool(self._weight_rest.any())
+        self._x_zero = x_zero
+        self._offset = bias
+        if x_rest:
+            self._offset = bias + x_rest * sum(weight * _row_sums(plane) for weight, plane in planes)
+
+    def partial_sums(self, x: Tensor) -> list[tuple[int, Tensor]]:
+        sums = [(a * b, multiply(plane)) for a, plane in _planes(x) for b, multiply in self._multiplies]
+        if self._needs_row_sums:
+            sums.append((1, (_row_sums(x) - self._x_zero * x.shape[1])[:, None] * self._weight_rest))
+        return sums
+
+    def total(self, sums: list[tuple[int, Tensor]], rows: slice) -> Tensor:
+        """These rows of the result, in float64."""
+        (weight, first), *others = sums
+        total = first[rows].double()
+        torch.add(self._offset, total, alpha=weight, out=total)
+        for weight, part in others:
+            total.add_(part[rows].double(), alpha=weight)
+        return total
+
+
+def _row_sums(x: Tensor) -> Tensor:
+    fits = x.shape[1] < 1 << 16
+    return x.sum(1, dtype=torch.int32 if fits else torch.int64).double()
+
+
+def largest_sum(depth: int, a_bits: int, b_bits: int) -> float:
+    """A bound on a sum of `depth` products of centered integers."""
+    return math.ldexp(depth, a_bits + b_bits)

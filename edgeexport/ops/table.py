@@ -1,0 +1,53 @@
+"""The op table, gathered from the families' files."""
+
+import onnx_ir as ir
+
+from edgeexport.graph import is_float
+from edgeexport.ops import (
+    elementwise,
+    indexing,
+    matrix,
+    moves,
+    normalization,
+    reductions,
+    sampling,
+    selection,
+    unary,
+    windows,
+)
+from edgeexport.ops.op import Op
+
+_FAMILIES = (
+    elementwise,
+    indexing,
+    matrix,
+    moves,
+    normalization,
+    reductions,
+    sampling,
+    selection,
+    unary,
+    windows,
+)
+TABLE: dict[str, Op] = {name: op for family in _FAMILIES for name, op in family.OPS.items()}
+
+
+def lookup(node: ir.Node) -> Op | None:
+    """The node's entry, if its kernels cover the node's types and attributes."""
+    op = TABLE.get(node.op_type) if node.domain in ("", "ai.onnx") else None
+    if op is None:
+        return None
+    types = (value.type for value in (*node.inputs, *node.outputs) if value is not None)
+    known = all(
+        t is None or (isinstance(t, ir.TensorType) and t.dtype in selection.TORCH_TYPES) for t in types
+    )
+    return op if known and op.covers(node) else None
+
+
+def operands(node: ir.Node) -> tuple[int, ...]:
+    """The positions of the float inputs that the NPU reads as 8 or 16-bit integers."""
+    op = lookup(node)
+    if op is None:
+        return ()
+    positions = range(len(node.inputs)) if op.reads is None else op.reads
+    return tuple(position for position in positions if is_float(node.inputs[position]))

@@ -1,0 +1,86 @@
+"""Functions of one variable. On the NPU each is a lookup table, made from its float kernel."""
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from edgeexport.graph import constant
+from edgeexport.ops.fixed import in_chunks
+from edgeexport.ops.lut import look_up, tabulate
+from edgeexport.ops.op import Attrs, Kernel, Kind, Op, Site
+
+
+def table(site: Site) -> Kernel:
+    """Poles saturate, and inputs outside the function's domain give zero."""
+    source, output = site.formats[0], site.output
+    real = source.centered(torch.arange(source.low, source.high + 1)) * source.scale
+    parameters = [site.real(position) for position in range(1, len(site.node.inputs))]
+    values = site.op.kernel(site.attrs, real, *parameters)
+    assert isinstance(values, Tensor)
+    exact = ((values.flatten() / output.scale).nan_to_num() + output.zero).clamp(output.low, output.high)
+    answers = tabulate(exact).to(output.dtype)
+    return lambda x, *_: in_chunks(
+        lambda part: look_up(answers, part.int() - source.low), [x], [source], output
+    )
+
+
+def _plain(function: Callable[[Tensor], Tensor]) -> Op:
+    return Op(lambda attrs, x: function(x), Kind.TABLE, table)
+
+
+def gelu(attrs: Attrs, x: Tensor) -> Tensor:
+    return F.gelu(x, approximate=attrs.get("approximate", "none"))
+
+
+def hard_sigmoid(attrs: Attrs, x: Tensor) -> Tensor:
+    return (x * attrs.get("alpha", 0.2) + attrs.get("beta", 0.5)).clamp(0, 1)
+
+
+def selu(attrs: Attrs, x: Tensor) -> Tensor:
+    return attrs.get("gamma", 1.0507009873554805) * F.elu(x, attrs.get("alpha", 1.6732632423543772))
+
+
+def power(attrs: Attrs, x: Tensor, exponent: Tensor) -> Tensor:
+    return x.pow(exponent.item()).to(x.dtype).reshape(torch.broadcast_shapes(x.shape, exponent.shape))
+
+
+def _has_one_exponent(node: ir.Node) -> bool:
+    exponent = constant(node.inputs[1])
+    return exponent is not None and exponent.size == 1
+
+
+OPS = {
+    "Abs": _plain(torch.abs),
+    "Acos": _plain(torch.acos),
+    "Asin": _plain(torch.asin),
+    "Atan": _plain(torch.atan),
+    "Ceil": _plain(torch.ceil),
+    "Celu": Op(lambda attrs, x: F.celu(x, attrs.get("alpha", 1.0)), Kind.TABLE, table),
+    "Cos": _plain(torch.cos),
+    "Elu": Op(lambda attrs, x: F.elu(x, attrs.get("alpha", 1.0)), Kind.TABLE, table),
+    "Erf": _plain(torch.erf),
+    "Exp": _plain(torch.exp),
+    "Floor": _plain(torch.floor),
+    "Gelu": Op(gelu, Kind.TABLE, table),
+    "HardSigmoid": Op(hard_sigmoid, Kind.TABLE, table),
+    "HardSwish": _plain(F.hardswish),
+    "LeakyRelu": Op(lambda attrs, x: F.leaky_relu(x, attrs.get("alpha", 0.01)), Kind.TABLE, table),
+    "Log": _plain(torch.log),
+    "Mish": _plain(F.mish),
+    "Neg": _plain(torch.neg),
+    "Pow": Op(power, Kind.TABLE, table, covers=_has_one_exponent),
+    "Reciprocal": _plain(torch.reciprocal),
+    "Round": _plain(torch.round),
+    "Selu": Op(selu, Kind.TABLE, table),
+    "Sigmoid": _plain(torch.sigmoid),
+    "Sign": _plain(torch.sign),
+    "Sin": _plain(torch.sin),
+    "Softplus": _plain(F.softplus),
+    "Softsign": _plain(F.softsign),
+    "Sqrt": _plain(torch.sqrt),
+    "Tan": _plain(torch.tan),
+    "Tanh": _plain(torch.tanh),
+}
