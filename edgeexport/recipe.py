@@ -24,7 +24,9 @@ class InputSpec(Section):
 
 
 class OutputSpec(Section):
-    kind: Literal["tensor", "class_logits", "class_scores", "boxes_cxcywh", "boxes_xyxy"] | None = None
+    kind: (
+        Literal["tensor", "class_logits", "class_scores", "class_ids", "boxes_cxcywh", "boxes_xyxy"] | None
+    ) = None
     background: Literal["first", "last", "none"] = "none"  # with a background class softmax, else sigmoid
 
 

@@ -1,0 +1,165 @@
+"""The comparison of an export's outputs with its source's, each output by its kind."""
+
+import copy
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from edgeexport.errors import UserError
+from edgeexport.graph import Arrays
+from edgeexport.recipe import Accuracy, OutputSpec
+from edgeexport.verify.agreement import Agreement
+from edgeexport.verify.channels import Channels, channels_of
+from edgeexport.verify.detections import Head, find_heads
+from edgeexport.verify.features import detection_features, tensor_features
+from edgeexport.verify.rows import find_row_sets
+from edgeexport.verify.tensors import ExactTally, RealTally
+from edgeexport.verify.verdict import Bootstrap, Verdict
+
+WORST_SAMPLES = 4
+
+
+class Judge:
+    """Knows what the outputs mean and what is asked of them. `graph` tells which follow a top-k."""
+
+    def __init__(self, outputs: Mapping[str, OutputSpec], accuracy: Accuracy, graph: ir.Graph) -> None:
+        self.outputs = dict(outputs)
+        self.accuracy = accuracy
+        self._row_sets = find_row_sets(graph)
+        self._as_tensors: set[str] = set()  # the places of the heads that `features` does not read as such
+        self._channels: dict[str, list[Channels]] = {}
+
+    def heads(self, outputs: Mapping[str, np.ndarray | torch.Tensor]) -> list[Head]:
+        shapes = {name: tuple(outputs[name].shape) for name in self.outputs}
+        return find_heads(self.outputs, shapes, self.accuracy.confidence)
+
+    def compare(self, pairs: Iterable[tuple[Arrays, Arrays]], intervals: bool = True) -> Verdict:
+        """Judge (reference, candidate) pairs, one for each sample. No pair is kept."""
+        return self._tally(pairs).verdict(self.accuracy, intervals)
+
+    def fitted(self, references: Iterable[Arrays]) -> "Judge":
+        """A judge whose `features` know the float outputs of many samples, and not only the one at hand.
+
+        It knows which channels are small, and whether `compare` will fall back from detections to tensors.
+        """
+        tally, judge = self._tally((outputs, outputs) for outputs in references), copy.copy(self)
+        judge._as_tensors = {a.head.places for a in tally.agreements if a.obstacle()}
+        judge._channels = {name: t.channels for name, t in tally.tensors.items() if isinstance(t, RealTally)}
+        return judge
+
+    def features(self, outputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        """A differentiable vector whose squared change is about 1 where an output reaches its goal.
+
+        Integer and boolean outputs have no part in it, so it is empty if there are no others.
+        """
+        heads = [head for head in self.heads(outputs) if head.places not in self._as_tensors]
+        parts = [detection_features(head, outputs, self.accuracy) for head in heads]
+        for name in self.outputs:
+            output = outputs[name]
+            if output.is_floating_point() and not any(name in head.outputs for head in heads):
+                axes = self._channels[name] if name in self._channels else _own_channels(output)
+                parts.append(tensor_features(output, axes, self.accuracy))
+        return torch.cat(parts) if parts else torch.zeros(0)
+
+    def _tally(self, pairs: Iterable[tuple[Arrays, Arrays]]) -> "_Tally":
+        tally = _Tally()
+        for pair in pairs:
+            reference, candidate = (dict(side) for side in pair)
+            for name in self.outputs:
+                _require_alike(name, reference, candidate)
+                reference[name], candidate[name] = tally.finite(name, reference[name], candidate[name])
+            if not tally.samples:
+                tally.start(self.outputs, self.heads(reference), reference)
+            for rows in self._row_sets:
+                candidate |= rows.align(reference, candidate)
+            tally.add(reference, candidate)
+        return tally
+
+
+def _own_channels(output: torch.Tensor) -> list[Channels]:
+    array = np.nan_to_num(output.detach().cpu().double().numpy(), posinf=0, neginf=0)
+    axes = channels_of(array.shape)
+    for channels in axes:
+        channels.add(array, array)
+    return axes
+
+
+def _require_alike(name: str, reference: Arrays, candidate: Arrays) -> None:
+    shapes = [list(np.shape(side[name])) if name in side else "missing" for side in (reference, candidate)]
+    if shapes[0] != shapes[1] or "missing" in shapes:
+        raise UserError(
+            f"Output '{name}' is {shapes[0]} in the reference and {shapes[1]} in the export. "
+            "Check the export against the source that it was converted from."
+        )
+
+
+class _Tally:
+    """Everything that is kept of the samples seen so far."""
+
+    def __init__(self) -> None:
+        self.samples = 0
+        self.tensors: dict[str, RealTally | ExactTally] = {}
+        self.agreements: list[Agreement] = []
+        self._broken: dict[
+            str, tuple[int, str]
+        ] = {}  # output: the first sample that is not finite, and where
+
+    def start(self, kinds: Mapping[str, OutputSpec], heads: list[Head], reference: Arrays) -> None:
+        self.agreements = [Agreement(head) for head in heads]
+        for name, spec in kinds.items():
+            array, classes = reference[name], spec.kind in ("class_logits", "class_scores")
+            self.tensors[name] = (
+                RealTally(name, array.shape, classes) if array.dtype.kind == "f" else ExactTally(name)
+            )
+
+    def finite(
+        self, name: str, reference: np.ndarray, candidate: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Both arrays with zeros for what is not finite. That is a fault, unless both hold one mask."""
+        reference, candidate = np.asarray(reference), np.asarray(candidate)
+        usable = np.isfinite(reference) & np.isfinite(candidate)
+        if usable.all():
+            return reference, candidate
+        if (~usable & (reference != candidate)).any():
+            side = "export" if np.isfinite(reference).all() else "reference"
+            self._broken.setdefault(name, (self.samples, side))
+        return np.where(usable, reference, 0), np.where(usable, candidate, 0)
+
+    def add(self, reference: Arrays, candidate: Arrays) -> None:
+        self.samples += 1
+        for name, tensor in self.tensors.items():
+            tensor.add(reference[name], candidate[name])
+        for agreement in self.agreements:
+            agreement.add(reference, candidate)
+
+    def verdict(self, accuracy: Accuracy, intervals: bool) -> Verdict:
+        if not self.samples:
+            return Verdict([], 0, faults=["There were no samples to check on."])
+        bootstrap, loads = Bootstrap(self.samples, intervals), np.zeros(self.samples)
+        figures, notes, faults, detected = [], [], [], set[str]()
+        for agreement in self.agreements:
+            head = agreement.head
+            if obstacle := agreement.obstacle():
+                notes.append(f"'{head.scores}' and '{head.places}' are judged as plain tensors: {obstacle}.")
+                continue
+            name = "agreement" if len(self.agreements) == 1 else f"{head.places} agreement"
+            figures.append(bootstrap.figure(name, agreement.average_precision, accuracy.agreement, "AP"))
+            allowed = agreement.objects / self.samples * max(100 - accuracy.agreement, 1e-3) / 100
+            loads += np.array(agreement.losses) / allowed
+            detected.update(head.outputs)
+        for name, tensor in self.tensors.items():
+            figures += tensor.figures(bootstrap, None if name in detected else accuracy)
+            # Among samples that miss no object, the noise on the tensors still gives an order.
+            loads += tensor.loads(accuracy) * (1e-3 if name in detected else 1)
+            faults += [] if name in detected else tensor.faults()
+        for name, (sample, side) in self._broken.items():
+            faults.append(
+                f"Output '{name}' of the {side} holds NaN or infinity, first in sample {sample + 1}."
+            )
+            loads[sample] = np.inf
+        if not self._broken and not any(tensor.has_signal for tensor in self.tensors.values()):
+            faults.append("Every output of the reference is zero on every sample, so nothing was checked.")
+        worst = np.argsort(-loads, kind="stable")[:WORST_SAMPLES].tolist()
+        return Verdict(figures, self.samples, notes, worst, faults)

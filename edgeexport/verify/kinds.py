@@ -1,0 +1,128 @@
+"""What each output means, inferred from its name, shape and values where the recipe does not say."""
+
+import re
+from collections.abc import Mapping
+from typing import Literal
+
+import numpy as np
+
+from edgeexport.errors import UserError, suggest
+from edgeexport.graph import Arrays
+from edgeexport.recipe import OutputSpec
+from edgeexport.verify.detections import find_heads
+from edgeexport.verify.geometry import GEOMETRIES
+
+BOX_NAME = re.compile("box|coord|rect|xyxy|cxcywh", re.IGNORECASE)
+CLASS_NAME = re.compile("logit|score|prob|conf|class|cls|label", re.IGNORECASE)
+# Names that say that an output is something else, whatever its shape.
+TELLING_NAME = re.compile("feat|embed|hidden|state|mask|memory|query|point|offset|delta", re.IGNORECASE)
+
+
+def infer_kinds(outputs: Arrays, declared: Mapping[str, OutputSpec]) -> dict[str, OutputSpec]:
+    """A kind for every output, from the float model's results on one sample. Declared kinds stand."""
+    for name in declared.keys() - outputs.keys():
+        raise UserError(
+            f"The recipe describes an output '{name}', but the model's outputs are "
+            f"{', '.join(outputs)}.{suggest(name, outputs)}"
+        )
+    kinds = {name: spec for name, spec in declared.items() if spec.kind is not None}
+    for name, array in outputs.items():
+        if name not in kinds and _looks_like_boxes(name, array):
+            rows = array.shape[:-1]
+            if _scores_for(rows, name, outputs, kinds):
+                kinds[name] = OutputSpec(kind=_box_format(array))
+    for name, spec in list(kinds.items()):
+        if spec.kind in GEOMETRIES:
+            rows = outputs[name].shape[: -GEOMETRIES[spec.kind].trailing_axes]
+            kinds |= _classes_for(rows, name, outputs, kinds)
+    for name, array in outputs.items():
+        if name not in kinds:
+            is_logits = _is_float(array) and array.ndim >= 2 and "logit" in name.lower()
+            kinds[name] = OutputSpec(kind="class_logits" if is_logits else "tensor")
+    for name, spec in declared.items():
+        if spec.kind is None and spec.background != "none":
+            kinds[name] = kinds[name].model_copy(update={"background": spec.background})
+    ordered = {name: kinds[name] for name in outputs}
+    find_heads(
+        ordered, {name: array.shape for name, array in outputs.items()}
+    )  # rejects kinds that do not fit
+    return ordered
+
+
+def _is_float(array: np.ndarray) -> bool:
+    return array.dtype.kind == "f" and array.size > 0
+
+
+def _looks_like_boxes(name: str, array: np.ndarray) -> bool:
+    if not _is_float(array) or array.ndim < 2 or array.shape[-1] != 4 or array.shape[-2] < 2:
+        return False
+    if TELLING_NAME.search(name):
+        return False
+    has_extent = bool(np.mean(array[..., 2:] > 0) > 0.9)  # regression deltas are as often negative
+    if BOX_NAME.search(name):
+        return has_extent or _box_format(array) == "boxes_xyxy"
+    return not CLASS_NAME.search(name) and array.ndim == 3 and array.min() > 0 and not _sums_to_one(array)
+
+
+def _box_format(boxes: np.ndarray) -> Literal["boxes_xyxy", "boxes_cxcywh"]:
+    """Corners are ordered in every row; a size exceeds its centre's coordinate in few."""
+    used = boxes[(boxes != 0).any(-1)]
+    ordered = len(used) > 0 and np.mean((used[:, 2:] >= used[:, :2]).all(-1)) > 0.95
+    return "boxes_xyxy" if ordered else "boxes_cxcywh"
+
+
+def _sums_to_one(array: np.ndarray) -> bool:
+    return array.shape[-1] > 1 and bool(np.allclose(array.sum(-1), 1, atol=1e-3))
+
+
+def _scores_for(
+    rows: tuple[int, ...], boxes: str, outputs: Arrays, kinds: Mapping[str, OutputSpec]
+) -> list[str]:
+    """The outputs that may score these rows, the likeliest first."""
+    fitting = [
+        name
+        for name, array in outputs.items()
+        if name != boxes and _is_float(array) and rows in (array.shape, array.shape[:-1])
+    ]
+    declared = [
+        name for name in fitting if name in kinds and kinds[name].kind in ("class_logits", "class_scores")
+    ]
+    free = [name for name in fitting if name not in kinds and not BOX_NAME.search(name)]
+    named = [name for name in free if CLASS_NAME.search(name)]
+    unnamed = [name for name in free if not TELLING_NAME.search(name)]
+    return named + declared or (unnamed if len(unnamed) == 1 else [])
+
+
+def _classes_for(
+    rows: tuple[int, ...], boxes: str, outputs: Arrays, kinds: Mapping[str, OutputSpec]
+) -> dict[str, OutputSpec]:
+    """The kinds of the scores and the class numbers that go with one output of boxes."""
+    candidates = _scores_for(rows, boxes, outputs, kinds)
+    if not candidates or candidates[0] in kinds:
+        return {}
+    name = candidates[0]
+    array = outputs[name]
+    is_scores = array.min() >= 0 and array.max() <= 1
+    per_class = array.shape != rows
+    is_softmax = per_class and (_sums_to_one(array) if is_scores else np.median(array.max(-1)) > 0)
+    found = {
+        name: OutputSpec(
+            kind="class_scores" if is_scores else "class_logits",
+            background=_background(array) if is_softmax else "none",
+        )
+    }
+    for other, ids in outputs.items():
+        is_ids = ids.dtype.kind in "iu" and ids.shape == rows and CLASS_NAME.search(other)
+        if not per_class and other not in kinds and is_ids:
+            return found | {other: OutputSpec(kind="class_ids")}
+    return found
+
+
+def _background(array: np.ndarray) -> Literal["first", "last", "none"]:
+    """Most rows of a detector hold no object, so a background class wins far more often than by chance."""
+    classes = array.shape[-1]
+    winners = array.argmax(-1)
+    first, last = np.mean(winners == 0), np.mean(winners == classes - 1)
+    if classes < 2 or max(first, last) < min(0.5, 0.1 + 2 / classes):
+        return "none"
+    return "last" if np.median(array[..., -1]) >= np.median(array[..., 0]) else "first"

@@ -1,0 +1,84 @@
+"""Rows that follow a top-k are a set: the least error reorders tied scores, and that is no fault."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from edgeexport.graph import Arrays, constant, optional
+
+
+@dataclass(frozen=True)
+class RowSet:
+    """The outputs that one TopK node orders, and how many rows it selects."""
+
+    outputs: tuple[str, ...]
+    length: int
+    axis: int  # of the TopK; decides where several axes of an output have that length
+
+    def align(self, reference: Arrays, candidate: Arrays) -> Arrays:
+        """The candidate's outputs, with their rows in the order that is closest to the reference."""
+        from scipy.optimize import linear_sum_assignment
+
+        axes = {name: _row_axis(reference[name].shape, self.length, self.axis) for name in self.outputs}
+        groups: dict[int, dict[str, int]] = {}  # outputs with the same number of lists share an order
+        for name, axis in axes.items():
+            if axis is not None and reference[name].size:
+                groups.setdefault(math.prod(reference[name].shape[:axis]), {})[name] = axis
+        aligned = {}
+        for lists, members in groups.items():
+            want = [reference[name].reshape(lists, self.length, -1) for name in members]
+            got = [candidate[name].reshape(lists, self.length, -1).copy() for name in members]
+            for index in range(lists):
+                cost = sum(_distances(a[index], b[index]) for a, b in zip(want, got, strict=True))
+                order = linear_sum_assignment(cost)[1]
+                for rows in got:
+                    rows[index] = rows[index, order]
+            aligned |= {
+                name: rows.reshape(candidate[name].shape) for name, rows in zip(members, got, strict=True)
+            }
+        return aligned
+
+
+def _row_axis(shape: tuple[int, ...], length: int, preferred: int) -> int | None:
+    fitting = [axis for axis, size in enumerate(shape) if size == length]
+    return min(fitting, key=lambda axis: abs(axis - preferred), default=None)
+
+
+def _distances(want: np.ndarray, got: np.ndarray) -> np.ndarray:
+    """[rows, rows], about 1 between unrelated rows whatever the output's units."""
+    if want.dtype.kind != "f":
+        return (want[:, None] != got).mean(-1)
+    centre = want.mean(0, dtype=np.float64)
+    a, b = want - centre, got - centre
+    squares = np.square(a).sum(1)[:, None] + np.square(b).sum(1) - 2 * a @ b.T
+    # The floor keeps the noise on tied scores from outweighing what the other outputs say.
+    return squares / (2 * np.square(a).sum(1).mean() + 1e-2 * np.square(centre).sum() + 1e-30)
+
+
+def find_row_sets(graph: ir.Graph) -> list[RowSet]:
+    """Each output belongs to the last TopK that it depends on. A scatter puts rows back in their places."""
+    selections: list[tuple[int, int]] = []
+    latest: dict[ir.Value | None, int] = {}
+    for node in graph:
+        found = max((latest.get(value, -1) for value in node.inputs), default=-1)
+        if node.op_type == "TopK" and (selection := _selection(node)):
+            found = len(selections)
+            selections.append(selection)
+        if found >= 0 and not node.op_type.startswith("Scatter"):
+            latest.update(dict.fromkeys(node.outputs, found))
+    members = [
+        tuple(str(v.name) for v in graph.outputs if latest.get(v) == i) for i in range(len(selections))
+    ]
+    return [RowSet(names, *selection) for names, selection in zip(members, selections, strict=True) if names]
+
+
+def _selection(node: ir.Node) -> tuple[int, int] | None:
+    """The number of rows that a TopK selects, if it is known and above one, and their axis."""
+    shape, k = node.outputs[0].shape, constant(optional(node, 1))
+    axis = node.attributes.get_int("axis", -1)
+    length = int(k.item()) if k is not None else shape[axis] if shape is not None else None
+    if not isinstance(length, int) or length < 2:
+        return None
+    return length, axis % len(shape) if shape is not None else 1
