@@ -51,8 +51,8 @@ class _Fallback:
             return open_session(ir.Model(graph, ir_version=10))
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             raise UserError(
-                f"Node '{node.name}' ({node.op_type}): expected an op that edgeexport or ONNX Runtime can run, "
-                f"but ONNX Runtime says: {error}. Express it with standard ONNX ops."
+                f"Node '{node.name}' ({node.op_type}): expected an op that edgeexport or ONNX Runtime can "
+                f"run, but ONNX Runtime says: {error}. Express it with standard ONNX ops."
             ) from error
 
 

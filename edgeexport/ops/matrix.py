@@ -12,7 +12,7 @@ from edgeexport.graph import is_constant, is_float, optional, shape, size
 from edgeexport.ops.fixed import requantizer, spans
 from edgeexport.ops.moves import pad_ends
 from edgeexport.ops.op import Attrs, Kernel, Kind, Op, Site, one_of, rank
-from edgeexport.ops.products import Product, largest_sum
+from edgeexport.ops.products import Product
 from edgeexport.ops.windows import Window
 
 BLOCK = 1 << 18  # elements of a product that one library call makes
@@ -36,13 +36,9 @@ class Accumulator:
         else:
             self.bias = (real.flatten() * beta / self.scale).round().clamp(-(2**31), 2**31 - 1)
         self.limit = 2.0 ** (site.accumulator_bits - 1)
-        self.may_overflow = self._bound(site, depth) + float(self.bias.abs().max()) >= self.limit
+        self.may_overflow = math.ldexp(depth, a.bits + b.bits) + float(self.bias.abs().max()) >= self.limit
         self.dtype = torch.float32 if site.result is None else site.result.dtype
         self._requantize = None if site.result is None else requantizer(self.scale, site.result)
-
-    @staticmethod
-    def _bound(site: Site, depth: int) -> float:
-        return largest_sum(depth, site.formats[0].bits, site.formats[1].bits)
 
     def finish(self, sums: Tensor) -> Tensor:
         """Overwrites the float64 sums, which include the bias."""
@@ -165,6 +161,13 @@ def integer_matmul(site: Site) -> Kernel:
         linear = _linear(site, site.constants[1].T, accumulator)
         return lambda a, _: linear(a.reshape(-1, depth)).view(sizes)
     return _in_float64(site, accumulator, matmul, -1)
+
+
+def output_axis(node: ir.Node) -> int | None:
+    """The axis of a matrix op's weights that holds the output channels; a vector has none."""
+    if node.op_type == "MatMul":
+        return rank(node.inputs[1]) - 1 or None
+    return 0 if node.op_type == "Conv" or node.attributes.get_int("transB", 0) else 1
 
 
 def _gemm_depth(node: ir.Node) -> int:

@@ -1,6 +1,5 @@
 """Exact products of integer matrices, from the processor's fastest exact multiply of bytes."""
 
-import math
 from collections.abc import Callable
 from functools import cache
 
@@ -81,8 +80,3 @@ class Product:
 def _row_sums(x: Tensor) -> Tensor:
     fits = x.shape[1] < 1 << 16
     return x.sum(1, dtype=torch.int32 if fits else torch.int64).double()
-
-
-def largest_sum(depth: int, a_bits: int, b_bits: int) -> float:
-    """A bound on a sum of `depth` products of centered integers."""
-    return math.ldexp(depth, a_bits + b_bits)

@@ -1,0 +1,187 @@
+"""Runs a program as the NPU does: in integers, with the host's nodes in float."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from edgeexport.encoding import Encoding
+from edgeexport.graph import Arrays, constant, is_constant, is_float, operand
+from edgeexport.npu.placement import place
+from edgeexport.npu.program import Program, following_activation
+from edgeexport.npu.target import Target
+from edgeexport.ops import Kind, Op, lookup, operands
+from edgeexport.ops.elementwise import clip_bounds
+from edgeexport.ops.executor import Compute, float_kernel, last_uses
+from edgeexport.ops.fixed import Format, converter, from_signed, to_signed
+from edgeexport.ops.matrix import output_axis
+from edgeexport.ops.op import Site, as_tuple, rank
+
+Observer = Callable[[ir.Value, np.ndarray, Encoding | None], None]
+"""Receives a tensor's integers with their encoding, or its plain values with None."""
+
+Tensors = dict[ir.Value, dict[Encoding | None, Tensor]]
+"""The live tensors, each in the forms that have been asked for; None is the real one."""
+
+Fetch = Callable[[Tensors], Tensor | None]
+
+
+@dataclass(frozen=True)
+class _Step:
+    inputs: list[Fetch]
+    compute: Compute
+    outputs: list[tuple[ir.Value, Encoding | None]]
+    dead: list[ir.Value]
+
+
+class Emulator:
+    """A program with its tables and multipliers prepared, ready for any number of frames.
+
+    `in_float` lists the nodes that compute on real numbers: the host's, and those that the program
+    leaves unquantized.
+    """
+
+    def __init__(self, program: Program, target: Target) -> None:
+        self.program, self.target = program, target
+        self.in_float: list[ir.Node] = []
+        graph = program.model.graph
+        self._host = place(graph, target)
+        self._steps: list[_Step] = []
+        absorbed = set()
+        for node, dead in last_uses(graph).items():
+            if node in absorbed:
+                self._steps[-1].dead.extend(dead)
+                continue
+            op, activation = lookup(node), self._absorbed_activation(node)
+            if op is not None and self._runs_in_integers(node, op, activation or node):
+                self._steps.append(self._integer_step(node, op, activation, dead))
+                absorbed.add(activation)
+            else:
+                self._steps.append(self._float_step(node, dead))
+        self._outputs = {str(value.name): self._fetch(value, None, None) for value in graph.outputs}
+
+    def run(self, feeds: Arrays, observe: Observer | None = None) -> Arrays:
+        """`observe` sees the graph's inputs and every node's results, except those of absorbing ops."""
+        live: Tensors = {}
+
+        def record(value: ir.Value, tensor: Tensor, encoding: Encoding | None) -> None:
+            live[value] = {encoding: tensor}
+            if observe is not None:
+                array = tensor.numpy() if encoding is None else from_signed(tensor, encoding.zero_point.dtype)
+                observe(value, array, encoding)
+
+        with torch.inference_mode():
+            for value in self.program.model.graph.inputs:
+                record(value, torch.from_numpy(np.array(feeds[str(value.name)])), None)
+            for step in self._steps:
+                results = step.compute([fetch(live) for fetch in step.inputs])
+                for (value, encoding), tensor in zip(step.outputs, results, strict=True):
+                    record(value, tensor, encoding)
+                for value in step.dead:
+                    live.pop(value, None)
+            return {name: np.asarray(fetch(live)).copy() for name, fetch in self._outputs.items()}
+
+    def _absorbed_activation(self, node: ir.Node) -> ir.Node | None:
+        activation, stored = following_activation(node), self.program.stored
+        if activation is None or node.outputs[0] in stored or activation.outputs[0] not in stored:
+            return None
+        unrounded = (activation, 0) not in self.program.read
+        return activation if unrounded and lookup(activation) and activation not in self._host else None
+
+    def _runs_in_integers(self, node: ir.Node, op: Op, last: ir.Node) -> bool:
+        positions, result = operands(node), last.outputs[0]
+        if node in self._host or op.integer is None or not (positions or result in self.program.stored):
+            return False
+        for position in positions:
+            encoding = self.program.read.get((node, position))
+            if encoding is None or encoding.bits > 16 or not _may_vary(node, op, position, encoding):
+                return False
+        stored = {self.program.stored.get(value) for value in last.outputs if is_float(value)}
+        if op.keeps_encoding and len(stored) > 1:
+            return False
+        return None not in stored or op.kind is Kind.MATRIX
+
+    def _integer_step(self, node: ir.Node, op: Op, activation: ir.Node | None, dead: list[ir.Value]) -> _Step:
+        formats, constants, inputs = {}, {}, []
+        quantized = (*operands(node), op.bias)
+        for position, value in enumerate(node.inputs):
+            encoding = self.program.read.get((node, position)) if position in quantized else None
+            if encoding is not None:
+                formats[position] = Format.of(encoding, rank(value))
+                inputs.append(self._fetch(value, encoding, self.program.integers.get((node, position))))
+            else:
+                inputs.append(self._fetch_real(node, position))
+            if is_constant(value) and (tensor := inputs[-1]({})) is not None:
+                constants[position] = tensor
+        outputs = [(value, self.program.stored.get(value)) for value in (activation or node).outputs]
+        result = None if outputs[0][1] is None else Format.of(outputs[0][1], 0)
+        if result is not None and activation is not None:
+            result = result.clipped(*clip_bounds(activation))
+        bits = (
+            self.target.accumulator_bits(formats[0].bits, formats[1].bits) if op.kind is Kind.MATRIX else 64
+        )
+        assert op.integer is not None
+        kernel = op.integer(Site(op, node, formats, constants, result, bits))
+        return _Step(inputs, lambda tensors: as_tuple(kernel(*tensors)), outputs, dead)
+
+    def _float_step(self, node: ir.Node, dead: list[ir.Value]) -> _Step:
+        if node in self._host or any(map(is_float, (*node.inputs, *node.outputs))):
+            self.in_float.append(node)
+        kernel = float_kernel(node)
+        outputs = [(value, self.program.stored.get(value)) for value in node.outputs]
+        changes = [_change(None, encoding, rank(value)) for value, encoding in outputs]
+        return _Step(
+            [self._fetch_real(node, position) for position in range(len(node.inputs))],
+            lambda tensors: tuple(change(y) for change, y in zip(changes, kernel(tensors), strict=True)),
+            outputs,
+            dead,
+        )
+
+    def _fetch_real(self, node: ir.Node, position: int) -> Fetch:
+        """An input as real numbers, after any rounding on its edge."""
+        value, encoding = node.inputs[position], self.program.read.get((node, position))
+        fetch = self._fetch(value, encoding, self.program.integers.get((node, position)))
+        if encoding is None:
+            return fetch
+        change = _change(encoding, None, rank(operand(node, position)))
+        return lambda live: None if (tensor := fetch(live)) is None else change(tensor)
+
+    def _fetch(self, value: ir.Value | None, encoding: Encoding | None, integers: np.ndarray | None) -> Fetch:
+        if value is None:
+            return lambda live: None
+        if (array := constant(value) if integers is None else integers) is not None:
+            if encoding is not None and integers is None:
+                array = encoding.quantize(array)
+            tensor = torch.tensor(array) if encoding is None else to_signed(array)
+            return lambda live: tensor
+        stored = self.program.stored.get(value)
+        change = _change(stored, encoding, rank(value))
+
+        def fetch(live: Tensors) -> Tensor:
+            forms = live[value]
+            if encoding not in forms:
+                forms[encoding] = change(forms[stored])
+            return forms[encoding]
+
+        return fetch
+
+
+def _change(source: Encoding | None, wanted: Encoding | None, axes: int) -> Callable[[Tensor], Tensor]:
+    if source == wanted:
+        return lambda x: x
+    formats = [Format.of(encoding, axes) for encoding in (source, wanted) if encoding is not None]
+    if source is None:
+        return formats[0].quantize
+    return formats[0].dequantize if wanted is None else converter(*formats)
+
+
+def _may_vary(node: ir.Node, op: Op, position: int, encoding: Encoding) -> bool:
+    """A scale may vary only along an axis that the op does not sum over."""
+    if encoding.axis is None:
+        return True
+    if op.kind is Kind.MATRIX:
+        return position == 1 and encoding.axis % rank(node.inputs[1]) == output_axis(node)
+    return position > 0 or op.kind is Kind.ELEMENTWISE
