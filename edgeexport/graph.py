@@ -16,6 +16,7 @@ SOURCE = "edgeexport.source"  # "file.py:line", without folders or source text
 HOST = "edgeexport.host"  # why the node runs on the host
 RIG = "edgeexport.rig"  # present if the node runs only when the rig changes
 OFFSET = "edgeexport.offset"  # the scalar by which the output lies above its namesake in float.onnx
+GRID = "edgeexport.grid"  # "index" on a sampling grid's producer (or the GridSample) if it must stay exact
 
 Arrays = dict[str, np.ndarray]
 """The inputs or the outputs of one run, by name."""

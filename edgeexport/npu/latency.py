@@ -1,0 +1,263 @@
+"""The estimated time of a frame: NPU ops, conversions, host ops, crossings and the fixed cost."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from edgeexport.graph import RIG, is_constant, is_float, operand, origin, size
+from edgeexport.npu.demand import BOUNDS, Demand, at_widths, count_macs, duration_ms, engine_demand, unit_ms
+from edgeexport.npu.placement import place
+from edgeexport.npu.pricing import Pricer, item_bytes
+from edgeexport.npu.program import ACTIVATIONS, Widths, following_activation
+from edgeexport.npu.target import Signature, Target, output_path
+from edgeexport.ops import lookup, operands
+
+__all__ = ["Estimate", "HostOp", "OpCost", "Pricer", "estimate", "node_ms"]
+
+FLOAT_BITS = 32
+
+
+@dataclass(frozen=True)
+class OpCost:
+    """One row of the table. Conversions (op Convert) and crossings (op Copy) have rows of their own."""
+
+    name: str
+    op: str
+    module: str
+    unit: str  # an engine of the NPU, "host", or "rig" for host work that is not part of a frame
+    bits: int  # of the widest operand
+    widths: str  # operands and result, as in "16x8>16"
+    macs: int
+    ms: float
+    bound: str  # what sets the time
+    padding_waste: float = 0.0  # the share of the work, from 0 to 1, that goes into padding
+
+    @property
+    def fps(self) -> float | None:
+        """If the op ran alone; None if it is free."""
+        return 1000 / self.ms if self.ms else None
+
+
+@dataclass(frozen=True)
+class HostOp:
+    name: str
+    op: str
+    reason: str
+    ms: float  # with the copies to and from it
+    rig: bool  # runs only when the rig changes
+
+
+@dataclass(frozen=True)
+class Estimate:
+    target: str
+    latency_ms: float  # one frame alone, host work included
+    npu_ms: float
+    host_ms: float  # host ops and crossings
+    fixed_ms: float  # the part of the latency that belongs to no row
+    rig_ms: float  # when the rig changes; not part of the latency
+    macs: int
+    mac_cost: float  # against all-int8: 16x8 counts 2, 16x16 counts 4, float 16
+    int16_share: float  # of the MACs, from 0 to 1
+    ops: list[OpCost]
+    host_ops: list[HostOp]
+    demands: np.ndarray  # [steps, fields of Demand]: all NPU work, for pricing at other rates
+
+    @property
+    def fps(self) -> float:
+        """Pipelined: the host works on one frame while the NPU works on another."""
+        return 1000 / max(self.npu_ms, self.host_ms, 1e-6)
+
+    def to_json(self) -> dict[str, Any]:
+        totals = {key: value for key, value in vars(self).items() if key != "demands"}
+        return {
+            "format": 1,
+            "estimate": True,
+            **totals,
+            "fps": self.fps,
+            "ops": [{**vars(op), "fps": op.fps} for op in self.ops],
+            "host_ops": [asdict(op) for op in self.host_ops],
+        }
+
+
+def estimate(graph: ir.Graph, widths: Widths, target: Target) -> Estimate:
+    """Price a plan as it is: an op that `widths` leaves in float runs on the host."""
+    signatures, host = _assign(graph, widths, target)
+    pricer = Pricer(graph, target, host)
+    rows: list[OpCost] = []
+    host_ops: list[HostOp] = []
+    demands = [Demand()]
+    converted: set[tuple[ir.Value, int]] = set()
+    copied: set[ir.Value] = set()
+    macs = weighted = wide_macs = 0
+    for node in graph:
+        if node in host:
+            found = [_host_row(node, target), *_crossings(node, widths, pricer, copied)]
+            total = sum(row.ms for row in found)
+            host_ops.append(
+                HostOp(found[0].name, node.op_type, host[node], total, RIG in node.metadata_props)
+            )
+            row, reads = found[0], (FLOAT_BITS, FLOAT_BITS)
+        else:
+            found = []
+            for value, stored, read in _conversions(node, widths, converted):
+                demands.append(pricer.conversion(value, stored, read))
+                found.append(_conversion_row(node, value, stored, read, pricer))
+            signature = signatures.get(node, Signature((), 0))
+            steps = pricer.demands(node, signature) if node in signatures else [Demand()]
+            demands += steps
+            row, reads = _npu_row(node, signature, steps, pricer), signature.reads[:2]
+            found.append(row)
+        rows += found
+        if row.macs and row.unit != "rig":
+            macs += row.macs
+            weighted += row.macs * reads[0] * reads[-1]
+            wide_macs += row.macs * (16 in reads)
+    host_ms, rig_ms = (sum(row.ms for row in rows if row.unit == unit) for unit in ("host", "rig"))
+    npu_ms = target.rates.frame_ms + sum(row.ms for row in rows if row.unit not in ("host", "rig"))
+    return Estimate(
+        target=target.name,
+        latency_ms=npu_ms + host_ms + target.host.frame_ms,
+        npu_ms=npu_ms,
+        host_ms=host_ms,
+        fixed_ms=target.rates.frame_ms + target.host.frame_ms,
+        rig_ms=rig_ms,
+        macs=macs,
+        mac_cost=weighted / 64 / macs if macs else 1.0,
+        int16_share=wide_macs / macs if macs else 0.0,
+        ops=rows,
+        host_ops=host_ops,
+        demands=np.array(demands),
+    )
+
+
+def node_ms(node: ir.Node, target: Target, bits: int = 8) -> float:
+    """The price of one node alone, which need not be in a graph. It knows no residual fusion or spills."""
+    values = [value for value in (*node.inputs, *node.outputs) if value is not None]
+    if target.refusal(node):
+        copies = (_copy_ms(value, bits, target) for value in values if not is_constant(value))
+        return _host_row(node, target).ms + sum(copies)
+    limits, producer = target.ops[node.op_type], operand(node, 0).producer()
+    if limits.engine == "view" or (node.op_type in ACTIVATIONS and producer is not None):
+        return 0.0
+    weights = [value for value in values if is_constant(value) and is_float(value)]
+    signature = Signature((bits, 8 if weights else bits), bits)
+    demand = at_widths(engine_demand(node, limits, target.alignment)[0], signature, sum(map(size, weights)))
+    return float(duration_ms(np.array(demand), unit_ms(target.rates)))
+
+
+def _assign(
+    graph: ir.Graph, widths: Widths, target: Target
+) -> tuple[dict[ir.Node, Signature], dict[ir.Node, str]]:
+    """The widths of each NPU node and the reason for each host node. What is part of another has neither."""
+    host = place(graph, target)
+    signatures: dict[ir.Node, Signature] = {}
+    absorbed: set[ir.Node] = set()
+    for node in graph:
+        if node in absorbed:
+            host.pop(node, None)
+        if node in host or node in absorbed:
+            continue
+        edges = [(node, position) for position in operands(node)]
+        if any(edge not in widths.read for edge in edges):
+            if target.ops[node.op_type].engine != "view":
+                host[node] = "its operands are not quantized"
+            elif operand(node, 0).producer() in host:
+                host[node] = "it reshapes a result of the host"
+            continue
+        result, activation = node.outputs[0], following_activation(node)
+        if result not in widths.stored and activation is not None and (activation, 0) not in widths.read:
+            result = activation.outputs[0] if activation not in host else result
+        writes = widths.stored.get(result, FLOAT_BITS if is_float(result) else 0)
+        if writes == FLOAT_BITS:
+            path = output_path(node) if target.ops[node.op_type].engine == "matrix" else None
+            if path is None:
+                host[node] = "its result is not quantized"
+                continue
+            absorbed.update(path)
+        elif activation is not None and result is not node.outputs[0]:
+            absorbed.add(activation)
+        signatures[node] = Signature(tuple(widths.read[edge] for edge in edges), writes)
+    return signatures, host
+
+
+def _conversions(
+    node: ir.Node, widths: Widths, done: set[tuple[ir.Value, int]]
+) -> Iterator[tuple[ir.Value, int, int]]:
+    for position, value in enumerate(node.inputs):
+        read = widths.read.get((node, position))
+        if value is None or read is None or widths.stored.get(value, read) == read or (value, read) in done:
+            continue
+        done.add((value, read))
+        yield value, widths.stored[value], read
+
+
+def _conversion_row(node: ir.Node, value: ir.Value, stored: int, read: int, pricer: Pricer) -> OpCost:
+    name, ms = f"{value.name} to int{read}", pricer.conversion_ms(value, stored, read)
+    return OpCost(name, "Convert", origin(node).module, "vector", stored, f"{stored}>{read}", 0, ms, "vector")
+
+
+def _npu_row(node: ir.Node, signature: Signature, steps: list[Demand], pricer: Pricer) -> OpCost:
+    engine = pricer.target.ops[node.op_type].engine
+    ms = float(duration_ms(np.array(steps), pricer.units).sum())
+    fused = node in pricer.fused or (engine != "view" and not ms)
+    bound = BOUNDS[int((np.array(steps[0]) * pricer.units).argmax())] if ms else "fused" if fused else "free"
+    reads = "x".join(map(str, signature.reads[:2]))
+    return OpCost(
+        name=node.name or "",
+        op=node.op_type,
+        module=origin(node).module,
+        unit="fused" if fused else engine,
+        bits=max(signature.reads, default=signature.writes),
+        widths=f"{reads}>{signature.writes}" if signature.writes else reads,
+        macs=count_macs(node),
+        ms=ms,
+        bound=bound,
+        padding_waste=0.0 if fused else pricer.work(node)[1],
+    )
+
+
+def _host_row(node: ir.Node, target: Target) -> OpCost:
+    values = [value for value in (*node.inputs, *node.outputs) if value is not None]
+    op, limits = lookup(node), target.ops.get(node.op_type)
+    if op is not None and all(map(_elements, values)):
+        work = op.work(node)
+        macs, elements = work.macs, work.elements
+    else:
+        macs, elements = 0, max(map(_elements, values), default=0)
+    if limits is not None and limits.engine == "view":
+        elements = 0
+    ms = 2e-6 * macs / target.host.matrix_gflops or 1e-6 * elements / target.host.giga_elements_per_s
+    unit = "rig" if RIG in node.metadata_props else "host"
+    return OpCost(node.name or "", node.op_type, origin(node).module, unit, 32, "float", macs, ms, "host")
+
+
+def _crossings(node: ir.Node, widths: Widths, pricer: Pricer, done: set[ir.Value]) -> Iterator[OpCost]:
+    """One copy for each tensor that passes between a host node and the NPU."""
+    host = pricer.host
+    moved: dict[ir.Value, tuple[str, int]] = {}
+    for value in node.inputs:
+        if value is not None and value.producer() is not None and value.producer() not in host:
+            moved[value] = "host", widths.stored.get(value, int(8 * item_bytes(value)))
+    for value in node.outputs:
+        edges = [(reader, position) for reader, position in value.uses() if reader not in host]
+        if edges:
+            moved[value] = "NPU", max(widths.read.get(edge, int(8 * item_bytes(value))) for edge in edges)
+    unit = "rig" if RIG in node.metadata_props else "host"
+    for value, (side, bits) in moved.items():
+        if value not in done:
+            done.add(value)
+            ms = _copy_ms(value, bits, pricer.target)
+            yield OpCost(
+                f"{value.name} to {side}", "Copy", origin(node).module, unit, bits, "", 0, ms, "copy"
+            )
+
+
+def _copy_ms(value: ir.Value, bits: int, target: Target) -> float:
+    return target.host.crossing_ms + 1e-6 * _elements(value) * bits / 8 / target.host.crossing_gb_per_s
+
+
+def _elements(value: ir.Value) -> int:
+    return size(value) if value.shape is not None and value.shape.is_static() else 0

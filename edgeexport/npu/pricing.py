@@ -1,0 +1,193 @@
+"""The price of each NPU op and conversion. Each depends on its own widths only, so a plan's is their sum.
+
+What is fused and what streams follows from the graph's structure, never from the widths of a neighbour.
+"""
+
+from functools import cached_property
+
+import numpy as np
+import onnx_ir as ir
+
+from edgeexport.graph import Edge, attributes, is_constant, is_float, operand, shape, size, sole_consumer
+from edgeexport.npu.demand import Demand, at_widths, duration_ms, engine_demand, padded_size, unit_ms
+from edgeexport.npu.placement import place
+from edgeexport.npu.program import ACTIVATIONS, following_activation
+from edgeexport.npu.target import Signature, Target
+from edgeexport.ops import operands
+
+
+class Pricer:
+    """Prices for one graph as it is now. `host` replaces the target's placement."""
+
+    def __init__(self, graph: ir.Graph, target: Target, host: dict[ir.Node, str] | None = None) -> None:
+        self.graph, self.target = graph, target
+        self.host = place(graph, target) if host is None else host
+        self.units = unit_ms(target.rates)
+        self._work: dict[ir.Node, tuple[Demand, float]] = {}
+        self._streamed: dict[ir.Value, bool] = {}
+
+    def op_ms(self, node: ir.Node, signature: Signature) -> float:
+        """A node that absorbs a Relu or Clip pays for both, with `writes` the width of the latter."""
+        return float(duration_ms(np.array(self.demands(node, signature)), self.units).sum())
+
+    def conversion_ms(self, value: ir.Value, from_bits: int, to_bits: int) -> float:
+        """Paid once for all the consumers that read `value` at `to_bits`."""
+        return float(duration_ms(np.array(self.conversion(value, from_bits, to_bits)), self.units))
+
+    def conversion(self, value: ir.Value, from_bits: int, to_bits: int) -> Demand:
+        if from_bits == to_bits:
+            return Demand()
+        elements = padded_size(shape(value), self.target.alignment)
+        return Demand(vector=elements * max(from_bits, to_bits) / 8, starts=1)
+
+    def work(self, node: ir.Node) -> tuple[Demand, float]:
+        if node not in self._work:
+            self._work[node] = engine_demand(node, self.target.ops[node.op_type], self.target.alignment)
+        return self._work[node]
+
+    def demands(self, node: ir.Node, signature: Signature) -> list[Demand]:
+        """The steps that the op takes, one after the other."""
+        if self.is_free(node):
+            return [Demand()]
+        reads, writes = signature
+        traffic = self._traffic(node, signature)
+        if node in self.fused:  # it rides on the matrix engine's results; a second byte takes a second turn
+            extra = size(node.outputs[0]) if 16 in (*reads, writes) else 0
+            return [Demand(results=extra, dram_bytes=traffic)]
+        matrix = self._engine(node) == "matrix"
+        if matrix and self._feeds_fused_add(node):  # its result never leaves the engine
+            signature = Signature(reads, 8)
+        steps = [at_widths(self.work(node)[0], signature, traffic)]
+        if matrix and self.target.fusion.converts_results and writes < 32:
+            steps.append(self.conversion(node.outputs[0], reads[0], writes))
+        return steps
+
+    def is_free(self, node: ir.Node) -> bool:
+        """A view, a Pad that its Conv applies, or an activation that its producer absorbs."""
+        if node in self.host:
+            return False
+        if self._engine(node) == "view":
+            return True
+        if node.op_type == "Pad":
+            consumer = sole_consumer(node.outputs[0])
+            plain = attributes(node).get("mode", "constant") == "constant"
+            return plain and consumer is not None and consumer.op_type == "Conv" and consumer not in self.host
+        producer = operand(node, 0).producer() if node.op_type in ACTIVATIONS else None
+        return (
+            producer is not None
+            and self._engine(producer) in ("matrix", "vector")
+            and producer.op_type not in ACTIVATIONS
+            and following_activation(producer) is node
+        )
+
+    @cached_property
+    def fused(self) -> dict[ir.Node, ir.Node]:
+        """Activations and residual Adds, with the matrix op on whose results they run."""
+        found: dict[ir.Node, ir.Node] = {}
+        fusion = self.target.fusion
+        for node in self.graph:
+            if self._engine(node) != "matrix":
+                continue
+            value, added = node.outputs[0], False
+            while True:
+                readers = list(dict.fromkeys(reader for reader, _ in self._readers(value)))
+                if self._leaves(value) or any(reader in found for reader in readers):
+                    break
+                if len(readers) == 1 and readers[0].op_type == "Add" and fusion.residual and not added:
+                    added = True
+                elif not self._is_activation(readers):
+                    break
+                if size(readers[-1].outputs[0]) != size(value):
+                    break
+                found.update(dict.fromkeys(readers, node))
+                value = (_product_of(readers) or readers[0]).outputs[0]
+        return found
+
+    def _is_activation(self, readers: list[ir.Node]) -> bool:
+        """One table, or a table and its product with the same input, as in SiLU."""
+        product = _product_of(readers)
+        tables = [reader for reader in readers if reader is not product]
+        return len(tables) == 1 and tables[0].op_type in self.target.fusion.activations
+
+    def _feeds_fused_add(self, node: ir.Node) -> bool:
+        readers = self._readers(node.outputs[0])
+        return any(reader.op_type == "Add" and self.fused.get(reader) is node for reader, _ in readers)
+
+    def _engine(self, node: ir.Node) -> str:
+        return "host" if node in self.host else self.target.ops[node.op_type].engine
+
+    def _readers(self, value: ir.Value) -> list[Edge]:
+        """The edges that read a value, seen through free nodes."""
+        edges: list[Edge] = []
+        pending = [value]
+        while pending:
+            for node, position in pending.pop().uses():
+                if self.is_free(node):
+                    pending.append(node.outputs[0])
+                else:
+                    edges.append((node, position))
+        return edges
+
+    def _leaves(self, value: ir.Value) -> bool:
+        """Whether the host needs a value, or a view of it."""
+        return value.is_graph_output() or any(
+            node in self.host or (self.is_free(node) and self._leaves(node.outputs[0]))
+            for node in value.consumers()
+        )
+
+    def _source(self, value: ir.Value) -> ir.Value:
+        while (producer := value.producer()) is not None and self.is_free(producer):
+            value = operand(producer, 0)
+        return value
+
+    def _streams(self, value: ir.Value) -> bool:
+        """Whether a tensor passes tile by tile to its only reader, so that it never exists as a whole."""
+        if value not in self._streamed:
+            edges = self._readers(value)
+            steps = {self.fused.get(node, node) for node, _ in edges}
+            self._streamed[value] = len(steps) <= 1 and all(self._reads_in_order(*edge) for edge in edges)
+        return self._streamed[value]
+
+    def _reads_in_order(self, node: ir.Node, position: int) -> bool:
+        engine = self._engine(node)
+        if engine == "matrix":
+            return position == 0
+        return position > 0 if engine in ("sampler", "gather") else node.op_type != "Transpose"
+
+    def _spilled(self, value: ir.Value, bytes_each: float) -> float:
+        """The bytes of an NPU op's result that do not fit in SRAM."""
+        excess = size(value) * bytes_each - self.target.rates.sram_mb * 2**20
+        return 0 if excess <= 0 or self._streams(value) else excess
+
+    def _traffic(self, node: ir.Node, signature: Signature) -> float:
+        """Bytes to and from DRAM: constants, what the host hands over or takes, and what spills."""
+        bits = dict(zip(operands(node), signature.reads, strict=True))
+        total = 0.0
+        for position, value in enumerate(node.inputs):
+            if value is None or (is_constant(value) and not is_float(value)):
+                continue
+            source = self._source(value)
+            bytes_each = bits[position] / 8 if position in bits else item_bytes(value)
+            producer = source.producer()
+            outside = producer is None or producer in self.host
+            moved = size(source) * bytes_each if outside else self._spilled(source, bytes_each)
+            if position == 0 and self._engine(node) in ("layout", "gather"):  # it may take only a part
+                moved = min(moved, sum(size(output) for output in node.outputs) * bytes_each)
+            total += moved
+        for value in node.outputs:
+            bytes_each = (signature.writes or 8) / 8
+            total += size(value) * bytes_each if self._leaves(value) else self._spilled(value, bytes_each)
+        return total
+
+
+def item_bytes(value: ir.Value) -> float:
+    return 4 if value.dtype is None or value.dtype.is_string() else value.dtype.itemsize
+
+
+def _product_of(readers: list[ir.Node]) -> ir.Node | None:
+    """Of two nodes, the Mul that alone reads the other."""
+    if len(readers) == 2:
+        for table, product in (readers, readers[::-1]):
+            if product.op_type == "Mul" and sole_consumer(table.outputs[0]) is product:
+                return product
+    return None

@@ -1,0 +1,100 @@
+"""The sections of a target file."""
+
+import re
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
+
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Engine = Literal["matrix", "vector", "layout", "sampler", "gather", "view"]
+Scalar = int | float | str
+
+
+class Signature(NamedTuple):
+    """The bits of each of `operands(node)`, and of the result: 32 for an accumulator, 0 if not a number."""
+
+    reads: tuple[int, ...]
+    writes: int
+
+
+def _parse_signature(text: Any) -> Signature:
+    if isinstance(text, Signature):
+        return text
+    match = re.fullmatch(r"((?:8|16)(?:x(?:8|16))*)>(8|16)", str(text).replace(" ", ""))
+    if match is None:
+        raise ValueError("expected operand and result widths of 8 or 16 bits, such as '16x8>16'")
+    return Signature(tuple(int(bits) for bits in match[1].split("x")), int(match[2]))
+
+
+Signatures = Annotated[list[Annotated[Signature, BeforeValidator(_parse_signature)]], Field(min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Bound(Section):
+    """Limits each entry of a numeric attribute."""
+
+    max: float
+
+
+class EncodingRule(Section):
+    """What a chip demands of one encoding."""
+
+    range: tuple[float, float] | None = None  # the lowest integer is `low`; scale = (high - low) / 2**bits
+    signed: bool | None = None
+
+
+class OpSpec(Section):
+    engine: Engine
+    widths: str  # a key of the target's `widths`
+    passes: Positive = 1  # over the elements, for an op that runs as a chain of simpler ones
+    types: tuple[str, ...] = ("float32", "float16")  # of the data; indices and conditions are not limited
+    min_rank: int = 0  # of the first input
+    max_rank: int | None = None
+    attributes: dict[str, list[Scalar] | Bound] = {}
+    constant_inputs: tuple[int, ...] = ()  # positions that must be known at compile time
+    encodings: dict[int | Literal["result"], EncodingRule] = {}
+    accumulator_output: bool = False  # a final one may hand out its accumulator
+
+
+class Alignment(Section):
+    """The tile of the matrix engine. The rows of a matrix product fill height x width."""
+
+    height: PositiveInt
+    width: PositiveInt
+    channels: PositiveInt
+    stem_channels: PositiveInt  # inputs with at most this many channels pad only to it
+
+
+class Fusion(Section):
+    activations: tuple[str, ...]  # run on a matrix op's results as they leave it
+    residual: bool  # so does an Add
+    converts_results: bool  # a matrix op that writes another width than it reads is followed by a conversion
+
+
+class Rates(Section):
+    """All at 8 bits. Cycles are those of `clock_ghz`."""
+
+    clock_ghz: Positive
+    macs_per_cycle: Positive
+    depthwise_macs_per_cycle: Positive
+    results_per_cycle: Positive  # out of the matrix engine, which bounds shallow layers
+    vector_per_cycle: Positive
+    layout_per_cycle: Positive
+    samples_per_cycle: Positive  # elements that GridSample writes
+    gathers_per_cycle: Positive  # elements moved by an index each
+    op_cycles: NonNegative  # to start an op
+    sram_mb: Positive
+    dram_gb_per_s: Positive
+    frame_ms: NonNegative  # NPU time that every frame costs
+
+
+class Host(Section):
+    matrix_gflops: Positive
+    giga_elements_per_s: Positive
+    crossing_ms: NonNegative
+    crossing_gb_per_s: Positive
+    frame_ms: NonNegative  # submitting a frame and collecting it; overlaps the NPU when pipelined

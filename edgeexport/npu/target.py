@@ -1,0 +1,228 @@
+"""A target: what an NPU runs, at which widths and how fast. All of it comes from a YAML file."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import yaml
+from pydantic import PositiveInt, ValidationError, model_validator
+
+from edgeexport.errors import UserError, suggest
+from edgeexport.graph import OPSET, attributes, is_constant, is_float, optional
+from edgeexport.npu import spec
+from edgeexport.npu.spec import Bound, EncodingRule, OpSpec, Signature
+from edgeexport.ops import lookup, operands
+
+__all__ = ["EncodingRule", "Signature", "Target", "builtin_targets", "load_target", "output_path"]
+
+FOLDER = Path(__file__).parent / "targets"
+MARKS = ("published", "measured", "fitted", "assumed")
+
+
+class Target(spec.Section):
+    name: str
+    description: str = ""
+    symmetric: bool  # activations have zero point 0
+    signed: bool  # activations are int8 and int16, not uint8 and uint16
+    max_rank: PositiveInt
+    max_rank_16: PositiveInt  # of an op with a 16-bit operand or result
+    accumulators: dict[Literal["8x8", "16x8", "16x16"], PositiveInt]
+    alignment: spec.Alignment
+    fusion: spec.Fusion
+    rates: spec.Rates
+    host: spec.Host
+    widths: dict[str, spec.Signatures]
+    ops: dict[str, OpSpec]
+    marks: dict[str, str]  # where each value comes from, by dotted path; filled in by `load_target`
+
+    @model_validator(mode="after")
+    def _check_references(self) -> Self:
+        for op_type, op in self.ops.items():
+            if op.widths not in self.widths:
+                raise ValueError(
+                    f"ops.{op_type}.widths is '{op.widths}', which is no key of 'widths'."
+                    + suggest(op.widths, self.widths)
+                )
+        if len(self.accumulators) < 3:
+            raise ValueError("'accumulators' needs the bits for each of 8x8, 16x8 and 16x16.")
+        return self
+
+    def accumulator_bits(self, a_bits: int, b_bits: int) -> int:
+        wide = (a_bits > 8) + (b_bits > 8)
+        return self.accumulators["16x16" if wide == 2 else "16x8" if wide else "8x8"]
+
+    def refusal(self, node: ir.Node) -> str | None:
+        """Why `node` cannot run on the NPU: the limit and the actual value."""
+        limits, op = self.ops.get(node.op_type), lookup(node)
+        if limits is None or node.domain:
+            return f"{self.name} has no {node.op_type}"
+        if op is None or op.integer is None:
+            return f"{node.op_type} has no integer kernel"
+        broken = next(self._broken_limits(node, limits), None)
+        return broken and f"{self.name} runs {node.op_type} {broken}"
+
+    def _broken_limits(self, node: ir.Node, limits: OpSpec) -> Iterator[str]:
+        values = [value for value in (*node.inputs, *node.outputs) if value is not None]
+        for value in values:
+            if value.shape is None or not value.shape.is_static():
+                yield f"on static shapes only; that of '{value.name}' is not known"
+        data = node.inputs[1 if node.op_type == "Where" else 0]
+        dtype = data.dtype.numpy().name if data is not None and data.dtype is not None else "unknown"
+        if dtype not in limits.types:
+            yield f"on {' or '.join(limits.types)} only; found {dtype}"
+        if _rank(data) < limits.min_rank:
+            yield f"from rank {limits.min_rank} up; found rank {_rank(data)}"
+        rank, max_rank = _highest_rank(node), min(self.max_rank, limits.max_rank or self.max_rank)
+        if rank > max_rank:
+            yield f"up to rank {max_rank}; found rank {rank}"
+        for position in limits.constant_inputs:
+            given = optional(node, position)
+            if given is not None and not is_constant(given):
+                yield f"with a constant as input {position} only; '{given.name}' is computed"
+        found = attributes(node) if limits.attributes else {}
+        for name, allowed in limits.attributes.items():
+            setting = found[name] if name in found else _default_attribute(node.op_type, name)
+            entries = [] if setting is None else np.ravel(setting).tolist()
+            if isinstance(allowed, Bound):
+                if any(isinstance(entry, int | float) and entry > allowed.max for entry in entries):
+                    yield f"with {name} up to {allowed.max:g}; found {setting}"
+            elif any(entry not in allowed for entry in entries):
+                yield f"with {name} {' or '.join(map(str, allowed))} only; found {setting}"
+        if rank > self.max_rank_16 and not self.signatures(node):
+            yield f"in 16 bits, up to rank {self.max_rank_16}; found rank {rank}"
+
+    def signatures(self, node: ir.Node) -> list[Signature]:
+        """The legal widths of a node that the NPU runs, in the file's order."""
+        limits, op = self.ops.get(node.op_type), lookup(node)
+        if limits is None or op is None:
+            return []
+        count = len(operands(node))
+        narrow = _highest_rank(node) > self.max_rank_16
+        final = limits.accumulator_output and output_path(node) is not None
+        found = []
+        for listed, writes in self.widths[limits.widths]:
+            if (narrow and 16 in (*listed, writes)) or (op.keeps_encoding and writes != listed[0]):
+                continue
+            reads = (*listed, *listed[-1:] * count)[:count]  # the last width serves any further operands
+            found.append(Signature(reads, writes if is_float(node.outputs[0]) else 0))
+        if final:
+            found += [Signature(signature.reads, 32) for signature in found]
+        return list(dict.fromkeys(found))
+
+    def encoding_rule(self, node: ir.Node, position: int | None) -> EncodingRule | None:
+        """What the chip demands of the encoding of an input, or with None of the result."""
+        limits = self.ops.get(node.op_type)
+        return limits.encodings.get("result" if position is None else position) if limits else None
+
+
+def output_path(node: ir.Node) -> list[ir.Node] | None:
+    """The Reshapes and Transposes by which a result leaves the graph; None if anything else reads it."""
+    path: list[ir.Node] = []
+    pending = [node.outputs[0]]
+    while pending:
+        for consumer in pending.pop().consumers():
+            if consumer.op_type not in ("Reshape", "Transpose"):
+                return None
+            path.append(consumer)
+            pending.append(consumer.outputs[0])
+    return path
+
+
+def _rank(value: ir.Value | None) -> int:
+    return 0 if value is None or value.shape is None else len(value.shape)
+
+
+def _highest_rank(node: ir.Node) -> int:
+    return max(_rank(value) for value in (*node.inputs, *node.outputs))
+
+
+def _default_attribute(op_type: str, name: str) -> Any:
+    attribute = onnx.defs.get_schema(op_type, OPSET).attributes.get(name)
+    if attribute is None or not attribute.default_value.type:
+        return None
+    value = onnx.helper.get_attribute_value(attribute.default_value)
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def builtin_targets() -> list[str]:
+    return sorted(path.stem for path in FOLDER.glob("*.yaml"))
+
+
+def load_target(name_or_path: str | Path) -> Target:
+    """A built-in target by name, or a user's YAML file."""
+    path = _locate(str(name_or_path), Path())
+    settings, marks = _read(path, ())
+    if isinstance(settings.get("ops"), dict):
+        settings["ops"] = {name: op for name, op in settings["ops"].items() if op not in (None, False)}
+    try:
+        return Target.model_validate({**settings, "marks": marks})
+    except ValidationError as error:
+        raise UserError(f"Target {path}: {_explain(error)}") from None
+
+
+def _locate(name: str, folder: Path) -> Path:
+    if name in builtin_targets():
+        return FOLDER / f"{name}.yaml"
+    if (folder / name).is_file():
+        return folder / name
+    hint = "" if Path(name).suffix else suggest(name, builtin_targets())
+    raise UserError(
+        f"Target '{name}' is neither a file nor a built-in target ({', '.join(builtin_targets())}).{hint}"
+    )
+
+
+def _read(path: Path, visited: tuple[Path, ...]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The settings of a file over those of the file that it extends, and the mark of each."""
+    if path.resolve() in visited:
+        raise UserError(f"Target {path} extends itself. Let the chain of 'extends' end at a built-in target.")
+    try:
+        document = yaml.load(path.read_bytes(), Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"Target {path} cannot be read as YAML: {error}") from None
+    if not isinstance(document, dict):
+        raise UserError(f"Target {path}: expected keys and values, such as 'extends: j6m'; found none.")
+    parent = document.pop("extends", None)
+    settings, marks = (
+        ({}, {}) if parent is None else _read(_locate(str(parent), path.parent), (*visited, path.resolve()))
+    )
+    if parent is not None and isinstance(document.get("ops"), dict):
+        _check_op_names(path, [name for name in document["ops"] if name not in MARKS], settings["ops"])
+    return _merge(settings, {"name": path.stem, **document}, "", "assumed", marks), marks
+
+
+def _check_op_names(path: Path, names: list[Any], known: dict[str, Any]) -> None:
+    """A misspelt op would silently leave the real one as it was."""
+    for name in map(str, names):
+        if name not in known and not onnx.defs.has(name):
+            raise UserError(f"Target {path}: 'ops.{name}' is no ONNX op.{suggest(name, known)}")
+
+
+def _merge(base: Any, new: Any, key: str, mark: str, marks: dict[str, str]) -> Any:
+    """`{published: x}` stands for x, and marks everything in it. Mappings merge; all else replaces."""
+    if isinstance(new, dict) and len(new) == 1 and next(iter(new)) in MARKS:
+        ((mark, inner),) = new.items()
+        return _merge(base, inner, key, mark, marks)
+    if not isinstance(new, dict):
+        marks[key] = mark
+        return new
+    merged = dict(base) if isinstance(base, dict) else {}
+    for name, value in new.items():
+        merged[name] = _merge(merged.get(name), value, f"{key}.{name}" if key else str(name), mark, marks)
+    return merged
+
+
+def _explain(error: ValidationError) -> str:
+    problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+    location = [str(part) for part in problem["loc"]]
+    key = ".".join(location)
+    if problem["type"] == "extra_forbidden":
+        field = Target.model_fields.get(location[0])
+        section = OpSpec if location[0] == "ops" else field.annotation if field else Target
+        return f"unknown key '{key}'.{suggest(location[-1], getattr(section, 'model_fields', ()))}"
+    if problem["type"] == "missing":
+        return f"'{key}' is missing. Add it, or inherit it with 'extends: j6m'."
+    message = problem["msg"].removeprefix("Value error, ")
+    return f"'{key}' is {problem['input']!r}: {message[0].lower()}{message[1:]}." if key else message

@@ -1,0 +1,5 @@
+extends: j6m
+description: Horizon Journey 6E, one BPU Nash core (also RDK S100)
+rates:
+  clock_ghz: {published: 1.0}
+  frame_ms: {assumed: 0.06}

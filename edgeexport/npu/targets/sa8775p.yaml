@@ -1,0 +1,127 @@
+# Each value is marked published (by the vendor), measured (with the vendor's compiler), fitted (to published
+# timings) or assumed. A mark covers everything under it. docs/targets.md describes the keys.
+description: Qualcomm SA8775P, one Hexagon HTP core
+symmetric: {measured: false}
+signed: {measured: false}
+max_rank: {measured: 5}
+max_rank_16: {measured: 4}
+accumulators: {assumed: {8x8: 32, 16x8: 48, 16x16: 48}}
+
+alignment: {assumed: {height: 8, width: 8, channels: 32, stem_channels: 4}}
+
+fusion:
+  assumed:
+    activations: [Relu, Clip]
+    residual: true
+    converts_results: true
+
+rates:
+  clock_ghz: {assumed: 1.4}
+  macs_per_cycle: {assumed: 14000}
+  depthwise_macs_per_cycle: {assumed: 1024}
+  results_per_cycle: {assumed: 256}
+  vector_per_cycle: {assumed: 64}
+  layout_per_cycle: {assumed: 64}
+  samples_per_cycle: {assumed: 4}
+  gathers_per_cycle: {assumed: 1}
+  op_cycles: {assumed: 1000}
+  sram_mb: {assumed: 8}
+  dram_gb_per_s: {assumed: 50}
+  frame_ms: {assumed: 0.4}
+
+host:
+  matrix_gflops: {assumed: 20}
+  giga_elements_per_s: {assumed: 2}
+  crossing_ms: {assumed: 0.1}
+  crossing_gb_per_s: {assumed: 10}
+  frame_ms: {assumed: 0}  # the published timings do not tell it from the NPU's
+
+# Operand widths, then the result's. The last operand's width serves any further operands.
+widths:
+  matrix: {measured: [8x8>8, 8x8>16, 16x8>8, 16x8>16, 16x16>8, 16x16>16]}
+  one_width: {measured: [8>8, 16>16]}
+  norm: {measured: [8x8>8, 16x8>16]}
+  sample: {measured: [8x16>8]}
+
+ops:
+  assumed:
+    Conv: {engine: matrix, widths: matrix, max_rank: 4, constant_inputs: [1, 2], accumulator_output: true}
+    ConvTranspose: {engine: matrix, widths: matrix, max_rank: 4, constant_inputs: [1, 2]}
+    Gemm: {engine: matrix, widths: matrix, constant_inputs: [2], accumulator_output: true}
+    MatMul: {engine: matrix, widths: matrix}
+    Add: {engine: vector, widths: one_width}
+    Sub: {engine: vector, widths: one_width}
+    Mul: {engine: vector, widths: one_width}
+    Max: {engine: vector, widths: one_width}
+    Min: {engine: vector, widths: one_width}
+    Relu: {engine: vector, widths: one_width}
+    Neg: {engine: vector, widths: one_width}
+    Abs: {engine: vector, widths: one_width}
+    PRelu: {engine: vector, widths: one_width}
+    Clip: {engine: vector, widths: one_width, constant_inputs: [1, 2]}
+    Div: {engine: vector, widths: one_width, passes: 2}
+    Pow: {engine: vector, widths: one_width, constant_inputs: [1]}
+    Sigmoid: {engine: vector, widths: one_width}
+    Tanh: {engine: vector, widths: one_width}
+    Gelu: {engine: vector, widths: one_width}
+    HardSwish: {engine: vector, widths: one_width}
+    HardSigmoid: {engine: vector, widths: one_width}
+    LeakyRelu: {engine: vector, widths: one_width}
+    Elu: {engine: vector, widths: one_width}
+    Exp: {engine: vector, widths: one_width}
+    Log: {engine: vector, widths: one_width}
+    Sqrt: {engine: vector, widths: one_width}
+    Sin: {engine: vector, widths: one_width}
+    Cos: {engine: vector, widths: one_width}
+    Floor: {engine: vector, widths: one_width}
+    Ceil: {engine: vector, widths: one_width}
+    Round: {engine: vector, widths: one_width}
+    Sign: {engine: vector, widths: one_width}
+    Where: {engine: vector, widths: one_width}
+    Equal: {engine: vector, widths: one_width}
+    Greater: {engine: vector, widths: one_width}
+    GreaterOrEqual: {engine: vector, widths: one_width}
+    Less: {engine: vector, widths: one_width}
+    LessOrEqual: {engine: vector, widths: one_width}
+    And: {engine: vector, widths: one_width, types: [bool]}
+    Or: {engine: vector, widths: one_width, types: [bool]}
+    Not: {engine: vector, widths: one_width, types: [bool]}
+    ReduceSum: {engine: vector, widths: one_width}
+    ReduceMean: {engine: vector, widths: one_width}
+    ReduceMax: {engine: vector, widths: one_width}
+    ReduceMin: {engine: vector, widths: one_width}
+    GlobalAveragePool: {engine: vector, widths: one_width}
+    GlobalMaxPool: {engine: vector, widths: one_width}
+    AveragePool: {engine: vector, widths: one_width, max_rank: 4}
+    MaxPool: {engine: vector, widths: one_width, max_rank: 4}
+    # Maximum, subtraction, table, sum and product.
+    Softmax: {engine: vector, widths: one_width, passes: 5, encodings: {measured: {result: {range: [0, 1]}}}}
+    LogSoftmax: {engine: vector, widths: one_width, passes: 5}
+    # Mean, subtraction, square, mean, two products and a sum.
+    LayerNormalization: {engine: vector, widths: norm, passes: 7, constant_inputs: [1, 2], encodings: {measured: {1: {signed: false}}}}
+    InstanceNormalization: {engine: vector, widths: norm, passes: 7, constant_inputs: [1, 2], encodings: {measured: {1: {signed: false}}}}
+    BatchNormalization: {engine: vector, widths: norm, constant_inputs: [1, 2, 3, 4]}
+    Resize: {engine: vector, widths: one_width, max_rank: 4, constant_inputs: [1, 2, 3],
+             attributes: {mode: [nearest, linear], antialias: [0],
+                          coordinate_transformation_mode: [half_pixel, pytorch_half_pixel, align_corners, asymmetric]}}
+    GridSample: {engine: sampler, widths: sample, min_rank: 4, max_rank: 4,
+                 attributes: {mode: [linear, nearest], padding_mode: [zeros, border]}}
+    Reshape: {engine: view, widths: one_width, types: [float32, float16, bool]}
+    Flatten: {engine: view, widths: one_width, types: [float32, float16, bool]}
+    Squeeze: {engine: view, widths: one_width, types: [float32, float16, bool]}
+    Unsqueeze: {engine: view, widths: one_width, types: [float32, float16, bool]}
+    Identity: {engine: view, widths: one_width, types: [float32, float16, bool]}
+    Transpose: {engine: layout, widths: one_width, types: [float32, float16, bool]}
+    Concat: {engine: layout, widths: one_width, types: [float32, float16, bool]}
+    Split: {engine: layout, widths: one_width, types: [float32, float16, bool]}
+    Expand: {engine: layout, widths: one_width, types: [float32, float16, bool]}
+    Tile: {engine: layout, widths: one_width, types: [float32, float16, bool]}
+    DepthToSpace: {engine: layout, widths: one_width, types: [float32, float16, bool]}
+    SpaceToDepth: {engine: layout, widths: one_width, types: [float32, float16, bool]}
+    Slice: {engine: layout, widths: one_width, constant_inputs: [1, 2, 3, 4], types: [float32, float16, bool]}
+    Pad: {engine: layout, widths: one_width, constant_inputs: [1, 2, 3]}
+    Gather: {engine: gather, widths: one_width}
+    GatherElements: {engine: gather, widths: one_width}
+    GatherND: {engine: gather, widths: one_width}
+    ScatterElements: {engine: gather, widths: one_width}
+    ScatterND: {engine: gather, widths: one_width}
