@@ -1,26 +1,51 @@
 """The recipe: every setting of a conversion."""
 
-from typing import Any, Literal
+import re
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+FORMAT = 1  # of recipe files; it rises when a key changes its meaning
+DTYPES = ("float32", "float16", "float64", "uint8", "int8", "int16", "int32", "int64", "bool")
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_defaults(cls, settings: object) -> object:
+        return {} if settings is None else settings
 
 
 class ImageSpec(Section):
     color: Literal["rgb", "bgr", "grey"] = "rgb"
     resize: Literal["stretch", "letterbox", "crop"] = "stretch"
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)  # of pixels scaled to [0, 1]
-    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    std: tuple[PositiveFloat, ...] = (0.229, 0.224, 0.225)
     uint8: bool = False  # the bundle takes raw pixels, and the first layer normalizes them
 
 
 class InputSpec(Section):
-    shape: tuple[int, ...] | None = None
+    shape: tuple[PositiveInt, ...] | None = None
     dtype: str = "float32"
     image: ImageSpec | None = None
+
+    @field_validator("dtype")
+    @classmethod
+    def _known_dtype(cls, dtype: str) -> str:
+        if dtype not in DTYPES:
+            raise ValueError(f"expected one of {', '.join(DTYPES)}")
+        return dtype
 
 
 class OutputSpec(Section):
@@ -31,9 +56,12 @@ class OutputSpec(Section):
 
 
 class Accuracy(Section):
-    agreement: float = 96.0  # AP against the float model's confident detections
+    agreement: Annotated[float, Field(ge=0, le=100)] = (
+        96.0  # AP against the float model's confident detections
+    )
     sqnr_db: float = 25.0
-    confidence: float | None = None  # by default 0.9 for softmax scores and 0.3 for sigmoid
+    # The score above which a detection is confident: by default 0.9 after softmax and 0.3 after sigmoid.
+    confidence: Annotated[float, Field(ge=0, lt=1)] | None = None
 
 
 class Override(Section):
@@ -43,15 +71,23 @@ class Override(Section):
     weight_bits: Literal[8, 16] | None = None
     range: tuple[float, float] | None = None  # of the modules' results
 
+    @field_validator("range")
+    @classmethod
+    def _ascending(cls, limits: tuple[float, float] | None) -> tuple[float, float] | None:
+        if limits is not None and limits[0] >= limits[1]:
+            raise ValueError("expected [low, high] with low below high")
+        return limits
+
 
 class Calibration(Section):
     data: str | None = None  # a path; without one, the built-in photos
-    samples: int = 32
+    samples: PositiveInt = 32
     method: Literal["gradient", "minmax", "percentile", "mse", "entropy"] = "gradient"
-    percentile: float = 99.99
+    percentile: Annotated[float, Field(gt=50, le=100)] = 99.99
 
 
 class Recipe(Section):
+    format: PositiveInt = FORMAT
     model: str
     args: dict[str, Any] = {}
     weights: str | None = None
@@ -59,13 +95,42 @@ class Recipe(Section):
     outputs: dict[str, OutputSpec] = {}
     target: str = "j6m"
     precision: str = "auto"  # auto, int8, int16, grid16 or top:K
-    max_latency: float | None = None  # ms
+    max_latency: PositiveFloat | None = None  # ms
     calibration: Calibration = Calibration()
     accuracy: Accuracy = Accuracy()
     overrides: dict[str, Override] = {}  # by module-path pattern
     rig: dict[str, str | None] = {}  # input name: a .npy file that fixes its value, or null
-    swaps: dict[
-        str, str
-    ] = {}  # module-path pattern or class name: "file.py:function" that returns its stand-in
+    # Module-path pattern or class name: "file.py:function", which takes the module and returns its stand-in.
+    swaps: dict[str, str] = {}
     device: str = "cpu"
-    seed: int = 0
+    seed: Annotated[NonNegativeInt, Field(lt=2**32)] = 0
+    versions: dict[str, str] = {}  # of the packages that made a bundle; a record, not a requirement
+
+    @field_validator("inputs", "outputs", "rig", "args", "overrides", "swaps", mode="before")
+    @classmethod
+    def _names_alone(cls, entries: object) -> object:
+        """`outputs: [logits, boxes]` names entries and leaves their settings open."""
+        if isinstance(entries, list) and all(isinstance(name, str) for name in entries):
+            return dict.fromkeys(entries)
+        return {} if entries is None else entries
+
+    @field_validator("precision")
+    @classmethod
+    def _known_precision(cls, precision: str) -> str:
+        if not re.fullmatch(r"auto|int8|int16|grid16|top:[0-9]+", precision):
+            raise ValueError("expected auto, int8, int16, grid16 or top:K, with K a whole number")
+        return precision
+
+    @field_validator("format")
+    @classmethod
+    def _readable_format(cls, number: int) -> int:
+        if number > FORMAT:
+            raise ValueError(f"this edgeexport reads format {FORMAT}; install a newer one")
+        return number
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        if not re.fullmatch(r"cpu|cuda(:[0-9]+)?", device):
+            raise ValueError("expected cpu, cuda or cuda:N")
+        return device

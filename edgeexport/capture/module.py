@@ -26,6 +26,7 @@ _COPIED = (nn.Module, dict, list, tuple, set, types.MethodType, functools.partia
 
 class ModuleSource:
     description = "the PyTorch model"
+    needs_verifying = True
 
     def __init__(
         self, model: nn.Module, outputs: Collection[str] = (), swaps: Mapping[str, str] | None = None
@@ -138,10 +139,10 @@ def _ports(model: nn.Module) -> dict[str, Port]:
     return ports or {"input": Port()}
 
 
-def private_copy(model: nn.Module) -> nn.Module:
+def private_copy(model: nn.Module, own_weights: bool = False) -> nn.Module:
     """A float32 copy on the CPU, whose mode, buffers and caches can change without touching the original.
 
-    Parameters share their memory where they can. Attributes such as loggers and locks are shared too.
+    Parameters share their memory, unless `own_weights`. Attributes such as loggers and locks are shared too.
     """
     shared: dict[int, object] = {}
     for module in model.modules():
@@ -150,7 +151,8 @@ def private_copy(model: nn.Module) -> nn.Module:
                 data = value.detach().cpu()
                 data = data.float() if data.is_floating_point() else data
                 is_parameter = isinstance(value, nn.Parameter)
-                shared[id(value)] = nn.Parameter(data, requires_grad=False) if is_parameter else data.clone()
+                data = data if is_parameter and not own_weights else data.clone()
+                shared[id(value)] = nn.Parameter(data, requires_grad=False) if is_parameter else data
             elif not isinstance(value, _COPIED):
                 shared[id(value)] = value
     try:

@@ -1,13 +1,14 @@
 """What every kind of source model offers."""
 
 from collections.abc import Collection, Sequence
-from typing import Protocol
+from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 import onnx_ir as ir
 
 from edgeexport.data.inputs import Port
-from edgeexport.errors import UserError, suggest
+from edgeexport.errors import UserError, first_line, suggest
 from edgeexport.graph import Arrays
 
 TOLERANCE = 1e-3  # of an output's largest value; float32 kernels differ by about 1e-5
@@ -15,6 +16,7 @@ TOLERANCE = 1e-3  # of an output's largest value; float32 kernels differ by abou
 
 class Source(Protocol):
     description: str  # for "checked against ..."
+    needs_verifying: bool  # whether capture translates the model, and so could get it wrong
     ports: dict[str, Port]  # what the model itself says about its inputs, in its order
 
     def capture(self, example: Arrays) -> ir.Model:
@@ -22,6 +24,27 @@ class Source(Protocol):
 
     def run(self, feeds: Arrays) -> Arrays:
         """The outputs of the model as the user gave it."""
+
+
+class GraphRunner:
+    """Runs a float graph in ONNX Runtime, which is independent of our own kernels. It starts on first use."""
+
+    def __init__(self, model: ir.Model | Path, description: str) -> None:
+        self._model, self._description = model, description
+        self._session: Any = None
+
+    def __call__(self, feeds: Arrays) -> Arrays:
+        from edgeexport.ops import open_session
+
+        try:
+            self._session = self._session or open_session(self._model)
+            results = self._session.run(None, feeds)
+        except Exception as error:  # ONNX Runtime's exceptions share no base class
+            raise UserError(
+                f"ONNX Runtime cannot run {self._description}: {first_line(error)} "
+                "Check the input shapes, and that the model uses standard ops only."
+            ) from error
+        return {output.name: x for output, x in zip(self._session.get_outputs(), results, strict=True)}
 
 
 def select_outputs(found: Sequence[str], wanted: Collection[str]) -> dict[str, int]:

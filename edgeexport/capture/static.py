@@ -8,6 +8,7 @@ from pathlib import PureWindowsPath
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from edgeexport.capture.custom_ops import lower_custom_ops
 from edgeexport.errors import UserError, first_line
 from edgeexport.graph import MODULE, OPSET, SOURCE, Arrays, Builder
 
@@ -33,8 +34,8 @@ def make_static(model: ir.Model, example: Arrays, outputs: Mapping[str, int]) ->
     common.TopologicalSortPass()(model)
     common.RemoveUnusedNodesPass()(model)
     common.NameFixPass()(model)
-    _fix_shapes(model, example)
     _keep_only(model, marks)
+    _fix_shapes(model, example)
     common.RemoveUnusedOpsetsPass()(model)
     model.ir_version = IR_VERSION
     return model
@@ -118,6 +119,7 @@ def _fix_shapes(model: ir.Model, example: Arrays) -> None:
     for value in graph.initializers.values():
         assert value.const_value is not None
         value.shape, value.dtype = ir.Shape(value.const_value.shape), value.const_value.dtype
+    lower_custom_ops(model)
     computed = [value for node in graph for value in node.outputs]
     for value in computed:
         # Shapes that were recorded for other input sizes may be stale even where they look static.

@@ -1,8 +1,18 @@
 """The shapes and types of a model's inputs, settled from the recipe, the model and the data."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from PIL import Image
+
+from edgeexport.data.images import channel_axis
+from edgeexport.data.sample import Raw
+from edgeexport.errors import UserError, suggest
+from edgeexport.progress import note
+from edgeexport.recipe import ImageSpec, InputSpec, Recipe
+
+GREY_STATISTICS = {"mean": (0.449,), "std": (0.226,)}  # ImageNet's, averaged over the colours
 
 
 @dataclass(frozen=True)
@@ -16,3 +26,153 @@ class Port:
 
 def describe(array: np.ndarray) -> str:
     return f"{array.dtype} {list(array.shape)}"
+
+
+def input_names(recipe: Recipe, ports: Mapping[str, Port], offered: Sequence[str] = ()) -> list[str]:
+    """The inputs that the model requires, or that the recipe or the data names; failing that, its first."""
+    for section in ("inputs", "rig"):
+        for name in getattr(recipe, section):
+            if name not in ports:
+                raise UserError(
+                    f"{section}.{name}: the model has no such input; it takes {', '.join(ports)}."
+                    + suggest(name, ports)
+                )
+    named = {*recipe.inputs, *recipe.rig, *(() if recipe.inputs else offered)}
+    return [name for name, port in ports.items() if port.required or name in named] or list(ports)[:1]
+
+
+def by_input(raw: Raw, names: Sequence[str], what: str) -> dict[str, np.ndarray | Image.Image]:
+    """The part of a sample for each of `names`. The only input also takes an array under another key."""
+    if not isinstance(raw, Mapping):
+        if len(names) != 1:
+            raise UserError(
+                f"{what} holds one array or picture, but the model takes {', '.join(names)}. "
+                "Give .npz files with a key for each input."
+            )
+        return {names[0]: raw}
+    if len(names) == len(raw) == 1:
+        return {names[0]: next(iter(raw.values()))}
+    for name in names:
+        if name not in raw:
+            raise UserError(
+                f"{what} lacks the input '{name}': its keys are {', '.join(raw) or 'none'}. "
+                "Save each array under the name of its input."
+            )
+    return {name: raw[name] for name in names}
+
+
+def as_picture(value: np.ndarray | Image.Image, shape: Sequence[int | None] | None) -> Image.Image | None:
+    """A uint8 array laid out as [H, W] or [H, W, colours] is an RGB picture, unless it is the input itself."""
+    if isinstance(value, Image.Image):
+        return value
+    if value.dtype != np.uint8 or (shape and (channel_axis(shape) is None or fits(value.shape, shape))):
+        return None
+    pixels = value[0] if value.ndim == 4 and len(value) == 1 else value
+    if pixels.ndim == 3 and pixels.shape[-1] == 1:
+        pixels = pixels[..., 0]
+    is_picture = pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[-1] in (3, 4))
+    return Image.fromarray(pixels).convert("RGB") if is_picture and pixels.size else None
+
+
+def fits(found: Sequence[int], shape: Sequence[int | None]) -> bool:
+    """Whether an array has the shape, with or without its leading batch axis of one."""
+    found = (1, *found) if len(found) == len(shape) - 1 else found
+    return len(found) == len(shape) and all(b is None or a == b for a, b in zip(found, shape, strict=True))
+
+
+def settle_input(
+    name: str, spec: InputSpec, port: Port, first: np.ndarray | Image.Image | None, origin: str
+) -> InputSpec:
+    """Complete `spec` from the model and from the `first` sample, and say what was inferred."""
+    picture = None if first is None else as_picture(first, spec.shape or port.shape)
+    array = first if picture is None and isinstance(first, np.ndarray) else None
+    inferred = []
+
+    dtype = spec.dtype
+    if "dtype" in spec.model_fields_set:
+        if port.dtype not in (None, dtype):
+            raise UserError(f"inputs.{name}.dtype is {dtype}, but the model takes {port.dtype}. Remove it.")
+    elif port.dtype is not None:
+        dtype = port.dtype
+    elif array is not None and array.dtype.name in ("bool", "int32", "int64") and spec.image is None:
+        dtype = array.dtype.name
+
+    shape = spec.shape
+    if shape is None:
+        shape, source = _infer_shape(name, port, picture, array, origin)
+        inferred.append(f"{dtype} {list(shape)}, from {source}")
+    elif port.shape is not None and not (len(shape) == len(port.shape) and fits(shape, port.shape)):
+        raise UserError(
+            f"Input '{name}': the model takes {_spell(port.shape)}, but the shape {list(shape)} is given. "
+            "Leave the shape out, or export the model at that size."
+        )
+
+    image = spec.image
+    if image is not None or picture is not None:
+        image = _settle_image(name, image or ImageSpec(), shape, dtype)
+        if spec.image is None:
+            scaled = f", mean {list(image.mean)}, std {list(image.std)}" if dtype != "uint8" else ""
+            inferred.append(f"pictures as {image.color}, {image.resize}{scaled} (see inputs.{name}.image)")
+    if inferred:
+        note(f"Inferred input '{name}': {'; '.join(inferred)}.")
+    return InputSpec(shape=shape, dtype=dtype, image=image)
+
+
+def _spell(shape: Sequence[int | None]) -> str:
+    return f"[{', '.join('any' if size is None else str(size) for size in shape)}]"
+
+
+def _infer_shape(
+    name: str, port: Port, picture: Image.Image | None, array: np.ndarray | None, origin: str
+) -> tuple[tuple[int, ...], str]:
+    declared = port.shape
+    if declared is not None and None not in declared:
+        return tuple(size or 1 for size in declared), "the model"
+    if array is not None:
+        if declared is None:
+            lacks_batch = array.ndim == 3 and array.shape[0] == 3
+        elif fits(array.shape, declared):
+            lacks_batch = array.ndim < len(declared)
+        else:
+            raise UserError(f"{origin}: input '{name}' must be {_spell(declared)}, found {describe(array)}.")
+        if not array.size:
+            raise UserError(f"{origin}: input '{name}' is an empty array, {describe(array)}. Remove it.")
+        return ((1, *array.shape) if lacks_batch else array.shape), origin
+    if declared is not None and None not in declared[1:]:
+        return tuple(size or 1 for size in declared), "the model, with a batch of one"
+    if picture is not None and origin and (declared is None or len(declared) == 4):
+        last = declared is not None and channel_axis(declared) == -1
+        sizes = (1, picture.height, picture.width, 3) if last else (1, 3, picture.height, picture.width)
+        shape = tuple(fixed or size for fixed, size in zip(declared or sizes, sizes, strict=True))
+        return shape, f"{origin} (--shape sets another)"
+    raise UserError(
+        f"The shape of input '{name}' is {'open, ' + _spell(declared) if declared else 'not known'}. "
+        f"Give it, as in --shape {name}=1,3,224,224, or give data with --calib."
+    )
+
+
+def _settle_image(name: str, spec: ImageSpec, shape: tuple[int, ...], dtype: str) -> ImageSpec:
+    axis = channel_axis(shape)
+    if axis is None:
+        raise UserError(
+            f"Input '{name}' of shape {list(shape)} cannot take pictures, which need an axis of 1 or 3 "
+            "colours. Give its data as .npy or .npz files, with --calib or --data."
+        )
+    colours = shape[axis]
+    if colours == 1:
+        defaults = {"color": "grey", **GREY_STATISTICS}
+        spec = spec.model_copy(update={k: v for k, v in defaults.items() if k not in spec.model_fields_set})
+    key = f"inputs.{name}.image"
+    if (spec.color == "grey") != (colours == 1):
+        raise UserError(f"{key}.color is {spec.color}, but the input has {colours} channels.")
+    for field, values in (("mean", spec.mean), ("std", spec.std)):
+        if len(values) not in (1, colours):
+            raise UserError(f"{key}.{field}: expected 1 or {colours} values, found {len(values)}.")
+    if max(spec.mean) > 1.5:
+        raise UserError(
+            f"{key}.mean is {list(spec.mean)}, but applies to pixels scaled to [0, 1]. "
+            "Divide mean and std by 255."
+        )
+    if spec.uint8 and dtype == "uint8":
+        raise UserError(f"{key}.uint8: the model takes uint8 already. Remove the setting.")
+    return spec

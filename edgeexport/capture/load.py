@@ -1,0 +1,84 @@
+"""Any recipe's model as a source, and its capture with the checks that every source must pass."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import onnx_ir as ir
+
+from edgeexport.capture.onnx_file import OnnxSource
+from edgeexport.capture.source import GraphRunner, Source, difference
+from edgeexport.errors import UserError
+from edgeexport.graph import Arrays
+from edgeexport.progress import note
+from edgeexport.recipe import Recipe
+from edgeexport.recipe_file import MODEL_SUFFIXES
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+def open_source(recipe: Recipe, module: "nn.Module | None" = None) -> Source:
+    """The recipe's model, or the caller's live `module` in its place. PyTorch is imported only for those."""
+    path = Path(recipe.model)
+    if module is not None or path.suffix.lower() not in MODEL_SUFFIXES:
+        return _open_module(recipe, module)
+    for key in ("weights", "args", "swaps"):
+        if getattr(recipe, key):
+            raise UserError(f"'{key}' applies to a PyTorch factory, but the model is {path.name}. Remove it.")
+    if path.suffix.lower() == ".onnx":
+        return OnnxSource(path, recipe.outputs)
+    from edgeexport.capture.program import ProgramSource
+
+    return ProgramSource(path, recipe.outputs)
+
+
+def _open_module(recipe: Recipe, module: "nn.Module | None") -> Source:
+    import torch
+
+    from edgeexport.capture.factory import make_module
+    from edgeexport.capture.module import ModuleSource, private_copy
+    from edgeexport.capture.weights import load_weights
+
+    if module is None:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(recipe.seed)
+            module = make_module(recipe.model, **recipe.args)
+    if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        module = module.module
+    if isinstance(module, torch.jit.ScriptModule):
+        raise UserError(
+            "The model is TorchScript, which cannot be traced. Give the nn.Module, or an ONNX file."
+        )
+    model = private_copy(getattr(module, "_orig_mod", module), own_weights=recipe.weights is not None)
+    if recipe.weights is not None:
+        load_weights(model, recipe.weights)
+    return ModuleSource(model, recipe.outputs, recipe.swaps)
+
+
+def capture(source: Source, example: Arrays, probes: Sequence[Arrays] = ()) -> ir.Model:
+    """The source's static graph, which must give the source's own outputs on `probes`."""
+    model = source.capture(example)
+    _check_inputs_are_used(model.graph)
+    if source.needs_verifying and probes:
+        run = GraphRunner(model, "the captured graph")
+        for feeds in probes:
+            change = difference(source.run(feeds), run(feeds))
+            if change and any(node.op_type == "TopK" for node in model.graph):
+                note(f"After capture, {change}. Near-ties in a top-k can do that; the check will tell.")
+            elif change:
+                raise UserError(
+                    f"The captured graph is not {source.description}: {change}. Look for randomness, for "
+                    "state kept between calls, and for values that leave PyTorch and come back."
+                )
+    return model
+
+
+def _check_inputs_are_used(graph: ir.Graph) -> None:
+    """Dead nodes are gone by now, so an input that is read for more than its shape reaches an output."""
+    for value in graph.inputs:
+        if all(node.op_type in ("Shape", "Size") for node in value.consumers()):
+            raise UserError(
+                f"Input '{value.name}' reaches no output, so the export would ignore it. If its values pass "
+                "through NumPy or Python numbers, keep them in tensors; if it is not needed, remove it."
+            )

@@ -1,0 +1,187 @@
+"""Records as samples of a model's inputs, and the split into calibration and held-out data."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from PIL import Image
+
+from edgeexport.data import images
+from edgeexport.data.files import read_arrays
+from edgeexport.data.inputs import Port, as_picture, by_input, describe, fits, input_names, settle_input
+from edgeexport.data.sample import Lazy, Record, Region, Sample
+from edgeexport.errors import UserError
+from edgeexport.graph import Arrays
+from edgeexport.recipe import InputSpec, Recipe
+
+T = TypeVar("T")
+
+
+def fixed_rig(recipe: Recipe) -> Arrays:
+    """The values of the inputs that the recipe fixes."""
+    values = {}
+    for name, file in recipe.rig.items():
+        if file is not None:
+            stored = by_input(read_arrays(Path(file)), [name], file)[name]
+            values[name] = np.asarray(stored)
+    return values
+
+
+def settle_inputs(recipe: Recipe, ports: Mapping[str, Port], first: Record | None) -> Recipe:
+    """The recipe with the shape, type and preprocessing of every input, in the model's order."""
+    raw = None if first is None else first.read()
+    names = input_names(recipe, ports, list(raw) if isinstance(raw, Mapping) else ())
+    values: dict[str, np.ndarray | Image.Image] = {**fixed_rig(recipe)}
+    origins = {name: str(recipe.rig[name]) for name in values}
+    if raw is not None:
+        values |= by_input(raw, [name for name in names if name not in values], str(first))
+    file = first.path.name if first is not None and first.path is not None else ""
+    inputs = {
+        name: settle_input(
+            name, recipe.inputs.get(name, InputSpec()), ports[name], values.get(name), origins.get(name, file)
+        )
+        for name in names
+    }
+    return recipe.model_copy(update={"inputs": inputs})
+
+
+class Loader:
+    """Makes samples for a recipe whose inputs are settled."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._specs = recipe.inputs
+        self._rig = {
+            name: _conform(value, name, self._specs[name], str(recipe.rig[name]))[0]
+            for name, value in fixed_rig(recipe).items()
+        }
+
+    def samples(self, records: Sequence[Record]) -> Sequence[Sample]:
+        return Lazy(self.load, records)
+
+    def feeds(self, records: Sequence[Record]) -> Sequence[Arrays]:
+        """The inputs of the source model."""
+        return Lazy(lambda record: self.load(record).inputs, records)
+
+    def load(self, record: Record) -> Sample:
+        raw, what = record.read(), str(record)
+        offered = raw if isinstance(raw, Mapping) else ()
+        names = [name for name in self._specs if name not in self._rig or name in offered]
+        inputs, region = dict(self._rig), None
+        for name, value in by_input(raw, names, what).items():
+            inputs[name], spanned = _conform(value, name, self._specs[name], what)
+            region = region or spanned
+            if name in self._rig and not np.allclose(inputs[name], self._rig[name], rtol=1e-5, atol=1e-7):
+                raise UserError(
+                    f"{what}: input '{name}' differs from the value that the recipe fixes under `rig`. "
+                    f"Use data of that rig, or set rig.{name} to null to keep it an input."
+                )
+        picture = record.path if isinstance(raw, Image.Image) else None
+        if isinstance(raw, Image.Image) and record.labels and record.labels.size != raw.size:
+            raise UserError(
+                f"{what} is {raw.width}x{raw.height} when upright, but is labelled as "
+                f"{'x'.join(map(str, record.labels.size))}. Label the picture as it is shown."
+            )
+        return Sample(
+            record.name, {name: inputs[name] for name in self._specs}, picture, record.labels, region
+        )
+
+    def for_bundle(self, inputs: Arrays) -> Arrays:
+        """The source's inputs as the rewritten graph takes them: without a fixed rig, as pixels on request."""
+        feeds = {}
+        for name, array in inputs.items():
+            image = self._specs[name].image
+            if name not in self._rig:
+                feeds[name] = images.denormalize(array, image) if image and image.uint8 else array
+        return feeds
+
+    def random_inputs(self, seed: int) -> Arrays:
+        """Something to trace the model with where there is no data."""
+        rng = np.random.default_rng(seed)
+        inputs = {}
+        for name, spec in self._specs.items():
+            is_real = np.dtype(spec.dtype).kind == "f"
+            inputs[name] = np.asarray(
+                rng.random(spec.shape) if is_real else np.ones(spec.shape or ()), spec.dtype
+            )
+        return inputs | self._rig
+
+
+def _conform(
+    value: np.ndarray | Image.Image, name: str, spec: InputSpec, what: str
+) -> tuple[np.ndarray, Region | None]:
+    assert spec.shape is not None
+    picture, region = as_picture(value, spec.shape), None
+    if picture is not None:
+        if spec.image is None:
+            raise UserError(
+                f"{what} is a picture, but nothing says how input '{name}' takes pictures. "
+                f"Give arrays only, or set inputs.{name}.image."
+            )
+        pixels, region = images.to_pixels(picture, spec.shape, spec.image)
+        value = np.broadcast_to(pixels, spec.shape)  # a batch holds the same picture in every place
+    assert isinstance(value, np.ndarray)
+    if not fits(value.shape, spec.shape):
+        reordered = sorted(value.shape[-3:]) == sorted(spec.shape[-3:]) and value.size == math.prod(
+            spec.shape
+        )
+        remedy = "Transpose its axes." if reordered else "Save one sample a file, or give the right --shape."
+        raise UserError(
+            f"{what}: input '{name}' must have the shape {list(spec.shape)}, found {describe(value)}. {remedy}"
+        )
+    array = value.reshape(spec.shape)
+    is_real = np.dtype(spec.dtype).kind == "f"
+    if array.dtype == np.uint8 and spec.image is not None and is_real:
+        array = images.normalize(array, spec.image)
+    if array.dtype.kind not in "biuf":
+        raise UserError(f"{what}: input '{name}' must hold {spec.dtype} numbers, found {describe(array)}.")
+    with np.errstate(all="ignore"):
+        result = np.array(array, spec.dtype, order="C")
+    if not np.isfinite(result if is_real else array).all():
+        raise UserError(f"{what}: input '{name}' holds NaN or infinity. Mend or remove the sample.")
+    if not is_real and not np.array_equal(result, array):
+        raise UserError(f"{what}: input '{name}' takes {spec.dtype}, which cannot hold these {array.dtype}.")
+    return result, region
+
+
+def spread(items: Sequence[T], count: int) -> list[T]:
+    """Up to `count` items from all along the sequence, since neighbours tend to be alike."""
+    count = min(count, len(items))
+    return [items[index * len(items) // count] for index in range(count)]
+
+
+def split(items: Sequence[T], samples: int) -> tuple[list[T], list[T]]:
+    """Up to `samples` items to calibrate on, and the held-out quarter; empty only for a single item."""
+    count = max(len(items) // 4, 1) if len(items) > 1 else 0
+    held = {(index + 1) * len(items) // count - 1 for index in range(count)}
+    rest = [item for index, item in enumerate(items) if index not in held]
+    return spread(rest, samples), [items[index] for index in sorted(held)]
+
+
+def doubts(feeds: Iterable[Arrays], specs: Mapping[str, InputSpec]) -> list[str]:
+    """What looks wrong with calibration data. Reading it all also finds a bad file before any long work."""
+    digests = []
+    ranges = dict.fromkeys(specs, (math.inf, -math.inf))
+    for inputs in feeds:
+        digests.append(hashlib.sha1(b"".join(array.tobytes() for array in inputs.values())).digest())
+        for name, (low, high) in ranges.items():
+            ranges[name] = min(low, float(inputs[name].min())), max(high, float(inputs[name].max()))
+    found = []
+    if len(set(digests)) * 2 <= len(digests):
+        found.append(
+            f"Only {len(set(digests))} of the {len(digests)} calibration samples differ, the rest are copies. "
+            "Calibrate on varied data."
+        )
+    for name, (low, high) in ranges.items():
+        image = specs[name].image
+        if image is not None and specs[name].dtype != "uint8":
+            ends = images.normalize(np.array([[[0, 255]]] * len(image.mean), np.uint8), image)
+            least, most = float(ends.min()), float(ends.max())
+            if low < least - (most - least) / 2 or high > most + (most - least) / 2:
+                found.append(
+                    f"Input '{name}' spans {low:.3g} to {high:.3g}, but normalized pictures span {least:.3g} "
+                    f"to {most:.3g}. Float arrays are fed as they are: normalize them, or save them as uint8."
+                )
+    return found

@@ -1,0 +1,67 @@
+"""Samples that a Python caller holds in memory."""
+
+import itertools
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL.Image import Image
+
+from edgeexport.data.dataset import spread
+from edgeexport.data.files import read_file, write_arrays
+from edgeexport.errors import UserError
+
+
+def spool(samples: Iterable[Any], folder: Path, names: Sequence[str], limit: int | None = None) -> None:
+    """Write samples into `folder` as .npz files, so that they are read like any data, one at a time.
+
+    A list yields `limit` samples from all along it; any other iterable, which may be endless, its first.
+    """
+    if isinstance(samples, Mapping | Image):
+        samples = [samples]
+    if not isinstance(samples, Iterable) and not hasattr(samples, "__getitem__"):
+        raise UserError(
+            f"samples: expected a path or an iterable of samples, found {type(samples).__name__}."
+        )
+    numbered: Iterable[tuple[int, Any]] = itertools.islice(enumerate(samples), limit)
+    if isinstance(samples, Sequence) and limit is not None:
+        numbered = ((index, samples[index]) for index in spread(range(len(samples)), limit))
+    for index, sample in numbered:
+        write_arrays(folder / f"sample_{index}.npz", as_arrays(sample, names, f"Sample {index}"))
+    if not folder.is_dir():
+        raise UserError("samples: expected at least one sample, found none. Has the iterator been used up?")
+
+
+def as_arrays(sample: Any, names: Sequence[str], what: str) -> dict[str, np.ndarray]:
+    """A dict keeps its keys. A tuple fills `names` in order, so a loader's trailing labels are dropped."""
+    if isinstance(sample, str | os.PathLike):
+        sample = read_file(Path(sample))
+    if not isinstance(sample, Mapping):
+        sample = dict(zip(names, sample if isinstance(sample, tuple | list) else [sample], strict=False))
+    arrays = {}
+    for name, value in sample.items():
+        array = _as_array(value)
+        if array is not None:
+            arrays[str(name)] = array
+        elif name in names:
+            raise UserError(
+                f"{what}: the argument '{name}' must be one tensor or array, but is a {type(value).__name__}. "
+                "Wrap the model in a module whose forward takes each array as an argument of its own "
+                f"and builds '{name}' from them, with torch in place of NumPy."
+            )
+    return arrays
+
+
+def _as_array(value: Any) -> np.ndarray | None:
+    if isinstance(value, Image):
+        return np.asarray(value.convert("RGB"))
+    if hasattr(value, "detach"):  # a torch tensor; NumPy has no bfloat16
+        value = value.detach().cpu()
+        return (value.float() if "bfloat" in str(value.dtype) else value).numpy()
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError):
+        return None
+    return array if array.dtype.kind in "biuf" else None

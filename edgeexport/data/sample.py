@@ -1,0 +1,74 @@
+"""What a data set is made of."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar, overload
+
+import numpy as np
+from PIL.Image import Image
+
+from edgeexport.graph import Arrays
+
+T = TypeVar("T")
+
+Raw = Image | np.ndarray | Mapping[str, np.ndarray]
+"""A sample as it is stored: a picture, the array of the only input, or arrays by input name."""
+
+Region = tuple[float, float, float, float]
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """The objects in one picture."""
+
+    boxes: np.ndarray  # [N, 4] as (x, y, w, h), in pixels of the original picture
+    classes: np.ndarray  # [N] category ids
+    crowd: np.ndarray  # [N] bool
+    areas: np.ndarray  # [N] square pixels
+    size: tuple[int, int]  # the picture's width and height
+    names: Mapping[int, str]  # of every category of the data set
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    """A sample that has not been read yet."""
+
+    name: str
+    read: Callable[[], Raw]
+    path: Path | None = None
+    labels: Labels | None = None
+
+    def __str__(self) -> str:
+        return str(self.path or self.name)
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    name: str
+    inputs: Arrays
+    picture: Path | None = None
+    labels: Labels | None = None
+    region: Region | None = None  # (x0, y0, x1, y1) in pixels of the picture: what the input spans
+
+
+class Lazy(Sequence[T]):
+    """`function` of each item, computed whenever it is asked for, so that memory holds one at a time."""
+
+    def __init__(self, function: Callable[[Any], T], items: Sequence[Any]) -> None:
+        self._function, self._items = function, items
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __iter__(self) -> Iterator[T]:
+        return map(self._function, self._items)
+
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Lazy[T]": ...
+    def __getitem__(self, index: int | slice) -> "T | Lazy[T]":
+        if isinstance(index, slice):
+            return Lazy(self._function, self._items[index])
+        return self._function(self._items[index])
