@@ -1,0 +1,193 @@
+"""Bit allocation as an integer program.
+
+Each op takes one of its legal signatures. That fixes the width at which every tensor is stored and every
+edge is read, and with them the conversions, the time and the damage: all linear in the choices.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+from scipy.optimize import Bounds, LinearConstraint, milp
+from scipy.sparse import coo_array
+
+from edgeexport.graph import Edge, is_constant, operand
+from edgeexport.npu.latency import Pricer, estimate
+from edgeexport.npu.program import Widths
+from edgeexport.npu.target import Signature, Target
+from edgeexport.ops import Kind, lookup
+from edgeexport.quantize.damage import Damage
+from edgeexport.quantize.flow import Flow, Unit, tapped
+
+# Wide multiplies draw power even while they hide behind traffic: 1% more of them counts as this many
+# percent of time when plans are compared. A limit on latency is held to the time alone.
+MAC_WEIGHT = 0.5
+GAP = 2e-3  # to the optimum, relative
+NODE_LIMIT = 50  # bounds the solver's effort; unlike a time limit, it gives the same plan on every run
+
+Sum = list[int]  # of variables
+
+
+@dataclass
+class Plan:
+    widths: Widths
+    latency_ms: float
+    mac_cost: float
+    cost: float  # ms: the time that depends on widths, with the charge for multiplies
+    damage: float
+
+
+class Allocator:
+    def __init__(self, flow: Flow, target: Target, damage: Damage) -> None:
+        self.flow, self.target, self.floor = flow, target, damage.floor
+        self._pricer = Pricer(flow.graph, target)
+        self._ms: list[float] = []
+        self._macs: list[float] = []
+        self._rows: list[tuple[Sum, Sum, float, float]] = []  # low <= sum(plus) - sum(minus) <= high
+        self._choices = {node: self._choose(unit) for node, unit in flow.units.items()}
+        self._integers = len(self._ms)
+        harm = self._link(damage)
+
+        self.ms, macs = np.array(self._ms), np.array(self._macs)
+        self.harm = np.zeros(len(self.ms))
+        for variables, amount in harm:
+            self.harm[variables] += amount
+        finite = self.harm[np.isfinite(self.harm)].sum()
+        self.harm = np.minimum(self.harm, 1e3 * (finite or 1.0))
+        self._constraint = self._matrix()
+        self._fixed_ms, self.price = 0.0, self.ms
+        quickest = self._solve(self.ms)
+        assert quickest is not None
+        self._fixed_ms = quickest.latency_ms - quickest.cost
+        narrow = sum(min(macs[list(choice.values())]) for choice in self._choices.values())
+        self.price = self.ms + MAC_WEIGHT * quickest.latency_ms * macs / (narrow or 1.0)
+        self.quickest = quickest
+
+    def cheapest(self, damage: float) -> Plan | None:
+        """The fastest plan that does at most this damage; None if there is none."""
+        room = damage - self.floor
+        return self._solve(self.price, (self.harm / room, 1.0)) if room > 0 else None
+
+    def most_accurate(
+        self, around: float, cost: float = math.inf, latency_ms: float = math.inf
+    ) -> Plan | None:
+        """The least damage within a cost or a latency. `around` is the size of damage to expect."""
+        limit = (self.price, cost) if cost < math.inf else (self.ms, latency_ms - self._fixed_ms)
+        return self._solve(self.harm / around + 1e-3 * self.price / self.quickest.latency_ms, limit)
+
+    def trade(self, rate: float) -> Plan:
+        """The best plan when a unit of damage is worth `rate` ms: one corner of the curve."""
+        plan = self._solve(self.price + rate * self.harm)
+        assert plan is not None
+        return plan
+
+    def _variable(self, ms: float = 0.0, macs: float = 0.0) -> int:
+        self._ms.append(ms)
+        self._macs.append(macs)
+        return len(self._ms) - 1
+
+    def _choose(self, unit: Unit) -> dict[Signature, int]:
+        op = lookup(unit.node)
+        macs = op.work(unit.node).macs if op is not None and op.kind is Kind.MATRIX else 0
+        choice = {
+            signature: self._variable(
+                self._pricer.op_ms(unit.node, signature), macs * math.prod(signature.reads[:2]) / 64
+            )
+            for signature in unit.signatures
+        }
+        self._rows.append((list(choice.values()), [], 1, 1))
+        return choice
+
+    def _reads_narrow(self, edge: Edge) -> Sum:
+        unit = self.flow.units.get(edge[0])
+        if unit is None or edge not in unit.edges:
+            return []
+        position = unit.edges.index(edge)
+        return [
+            variable
+            for signature, variable in self._choices[edge[0]].items()
+            if signature.reads[position] == 8
+        ]
+
+    def _stored_narrow(self, value: ir.Value) -> Sum:
+        writer = self.flow.writer.get(value)
+        choices = self._choices[writer.node] if writer else {}
+        return [variable for signature, variable in choices.items() if signature.writes == 8]
+
+    def _link(self, damage: Damage) -> list[tuple[Sum, float]]:
+        """Add the conversions, and return which variables bring which damage."""
+        readers: dict[ir.Value, list[Edge]] = defaultdict(list)
+        for unit in self.flow.units.values():
+            for edge in unit.edges:
+                if not is_constant(operand(*edge)):
+                    readers[operand(*edge)].append(edge)
+        for value, edges in readers.items():
+            if value not in self.flow.writer:
+                continue
+            stored = self._stored_narrow(value)
+            down, up = (
+                self._variable(self._pricer.conversion_ms(value, *bits)) for bits in ((16, 8), (8, 16))
+            )
+            for edge in edges:
+                read = self._reads_narrow(edge)
+                self._rows.append(([down, *stored], read, 0, math.inf))
+                # Widening ahead of a move would hide from the taps behind it that bits were lost.
+                forced = not (self.flow.units[edge[0]].moves and read)
+                self._rows.append(([up, *read] if forced else read, stored, 0, math.inf))
+        harm = [(self._stored_narrow(value), amount) for value, amount in damage.stored.items()]
+        for tap, amount in damage.taps.items():
+            causes = [
+                self._stored_narrow(tapped(tap)),
+                self._reads_narrow(tap) if isinstance(tap, tuple) else [],
+            ]
+            if all(causes):
+                either = self._variable()
+                self._rows += [([either], cause, 0, math.inf) for cause in causes]
+                causes = [[either]]
+            harm += [(cause, amount) for cause in causes]
+        return harm
+
+    def _matrix(self) -> LinearConstraint:
+        entries = [
+            (row, column, sign)
+            for row, (plus, minus, _, _) in enumerate(self._rows)
+            for sign, columns in ((1.0, plus), (-1.0, minus))
+            for column in columns
+        ]
+        rows, columns, signs = zip(*entries, strict=True)
+        matrix = coo_array((signs, (rows, columns)), shape=(len(self._rows), len(self._ms))).tocsr()
+        return LinearConstraint(matrix, [row[2] for row in self._rows], [row[3] for row in self._rows])
+
+    def _solve(self, objective: np.ndarray, limit: tuple[np.ndarray, float] | None = None) -> Plan | None:
+        constraints, upper = [self._constraint], np.ones(len(objective))
+        if limit is not None and limit[1] < math.inf:
+            if limit[1] <= 0:
+                return None
+            share = limit[0] / limit[1]
+            upper[share > 1] = 0
+            constraints.append(LinearConstraint(np.minimum(share, 1)[None] * 1e3, ub=1e3))
+        scale = 1e3 / (
+            np.minimum(objective, 1e9 * np.median(objective[objective > 0])).mean() * len(objective)
+        )
+        solution = milp(
+            np.minimum(objective * scale, 1e9),
+            constraints=constraints,
+            integrality=np.arange(len(objective)) < self._integers,
+            bounds=Bounds(0, upper),
+            options={"mip_rel_gap": GAP, "node_limit": NODE_LIMIT},
+        ).x
+        return None if solution is None else self._plan(solution.round(6))
+
+    def _plan(self, solution: np.ndarray) -> Plan:
+        widths = Widths()
+        for node, choice in self._choices.items():
+            self.flow.units[node].assign(
+                widths, max(choice, key=lambda signature: solution[choice[signature]])
+            )
+        priced = estimate(self.flow.graph, widths, self.target)
+        cost = float(self.price @ solution)
+        return Plan(
+            widths, priced.latency_ms, priced.mac_cost, cost, self.floor + float(self.harm @ solution)
+        )

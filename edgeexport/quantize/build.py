@@ -1,0 +1,111 @@
+"""From a plan of widths to a program: every encoding, and the integers of every constant."""
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from edgeexport.encoding import Encoding
+from edgeexport.graph import Edge, attributes, constant, is_constant, operand, optional
+from edgeexport.npu.program import Program, Widths
+from edgeexport.ops import Kind, lookup
+from edgeexport.quantize.flow import Unit
+from edgeexport.quantize.ranges import HEADROOM_16, Ranges, encode
+from edgeexport.quantize.rounding import SMALLEST_SCALE, Rounded, round_nearest
+from edgeexport.quantize.workspace import Workspace
+
+BIAS_LEVELS = 2.0**30  # half of int32's, which leaves the other half to the products
+
+
+def build_program(
+    work: Workspace, ranges: Ranges, rounded: dict[ir.Node, Rounded], widths: Widths
+) -> Program:
+    program = Program(work.model)
+    for node, unit in ranges.flow.units.items():
+        for edge in unit.edges:
+            if node in work.layers and edge[1] == 1:
+                _encode_layer(program, work, ranges, unit, rounded[node], widths.read[edge])
+            elif is_constant(operand(*edge)):
+                _encode_constant(program, ranges, unit, edge, widths.read[edge])
+            else:
+                program.read[edge] = _read(program, ranges, operand(*edge), widths.read[edge])
+        if node not in work.layers and (bias := _bias(node)) is not None:
+            _encode_bias(program, node, bias)
+        for value in unit.results:
+            if value in widths.stored:
+                moved = program.read[unit.edges[0]] if unit.moves else None
+                program.stored[value] = moved or ranges.encoding(value, widths.stored[value])
+    return program
+
+
+def constant_encoding(
+    ranges: Ranges, unit: Unit, edge: Edge, bits: int, least_scale: float = 0.0
+) -> Encoding:
+    """Weights are signed and symmetric; other constants are encoded as activations are."""
+    node, index = edge
+    target, op = ranges.target, lookup(node)
+    if unit.moves or node.op_type == "GridSample":
+        return ranges.encoding(operand(*edge), bits)
+    weights = op is not None and op.kind is Kind.MATRIX and index == 1
+    rule = target.encoding_rule(node, index)
+    signed = rule.signed if rule is not None and rule.signed is not None else weights or target.signed
+    encoding = encode(ranges.of_constant(edge), bits, weights or target.symmetric, signed)
+    return Encoding(np.maximum(encoding.scale, np.float32(least_scale)), encoding.zero_point)
+
+
+def _read(program: Program, ranges: Ranges, value: ir.Value, bits: int) -> Encoding:
+    stored = program.stored.get(value)
+    if stored is None or stored.bits > bits:
+        return ranges.encoding(value, bits)
+    if stored.bits == bits:
+        return stored
+    wide = np.dtype(stored.zero_point.dtype.name.replace("8", "16"))  # the same numbers, in the high byte
+    return Encoding(stored.scale / np.float32(256), np.array(int(stored.zero_point) * 256, wide))
+
+
+def _bias(node: ir.Node) -> np.ndarray | None:
+    op = lookup(node)
+    return None if op is None or op.bias is None else constant(optional(node, op.bias))
+
+
+def _encode_constant(program: Program, ranges: Ranges, unit: Unit, edge: Edge, bits: int) -> None:
+    node, index = edge
+    array, bias = constant(operand(*edge)), _bias(node)
+    assert array is not None
+    least = 0.0
+    if index == 1 and bias is not None:
+        least = float(np.abs(bias).max()) / float(program.read[node, 0].scale) / BIAS_LEVELS
+    encoding = constant_encoding(ranges, unit, edge, bits, least)
+    if node.op_type == "ConvTranspose" and index == 1 and attributes(node).get("group", 1) == 1:
+        largest = np.abs(np.moveaxis(array, 1, 0)).reshape(array.shape[1], -1).max(1)
+        scale = np.maximum(largest / encoding.limits[1], max(least, SMALLEST_SCALE)).astype(np.float32)
+        encoding = Encoding(scale, np.full(len(scale), encoding.zero_point), axis=1)
+    program.read[edge], program.integers[edge] = encoding, encoding.quantize(array.astype(np.float32))
+
+
+def _encode_layer(
+    program: Program, work: Workspace, ranges: Ranges, unit: Unit, narrow: Rounded, bits: int
+) -> None:
+    node = unit.node
+    layer, source = work.layers[node], program.read[node, 0]
+    # A filter's scale must be large enough for its bias to fit in int32, and its sums in the accumulator.
+    seen = [abs(end) for value in unit.results for tap in ranges.flow.taps(value) for end in ranges.seen(tap)]
+    largest = HEADROOM_16 * max(filter(np.isfinite, seen), default=0.0)
+    room = 2.0 ** (work.target.accumulator_bits(source.bits, bits) - 2)
+    floor = (layer.bias.abs() / BIAS_LEVELS).clamp(min=largest / room) / float(source.scale)
+    floor = floor.reshape(narrow.scale.shape)
+    if bits == 16:
+        weights = round_nearest(layer, torch.int16, floor)
+    elif (cramped := floor > narrow.scale).any():
+        plain = round_nearest(layer, torch.int8, floor)
+        weights = Rounded(torch.where(cramped, plain.integers, narrow.integers), plain.scale)
+    else:
+        weights = narrow
+    program.read[node, 1] = weights.encoding
+    program.integers[node, 1] = weights.integers.reshape(layer.shape).numpy()
+    _encode_bias(program, node, (layer.bias + weights.error(layer)[1]).numpy())
+
+
+def _encode_bias(program: Program, node: ir.Node, bias: np.ndarray) -> None:
+    scale = np.asarray(program.read[node, 0].scale * program.read[node, 1].scale)
+    encoding = Encoding(scale, np.zeros(scale.shape, np.int32), axis=0 if scale.ndim else None)
+    program.read[node, 2], program.integers[node, 2] = encoding, encoding.quantize(bias.astype(np.float64))

@@ -1,0 +1,76 @@
+"""Everything that is learnt from the data before any width is chosen."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+import torch
+
+from edgeexport.graph import Arrays
+from edgeexport.npu.program import Program, Widths
+from edgeexport.npu.target import Target
+from edgeexport.progress import track
+from edgeexport.quantize.build import build_program
+from edgeexport.quantize.classic import classic_ranges
+from edgeexport.quantize.equalize import equalize
+from edgeexport.quantize.flow import Flow
+from edgeexport.quantize.groups import Groups
+from edgeexport.quantize.offsets import centre_channels
+from edgeexport.quantize.overrides import given_ranges, matches, results
+from edgeexport.quantize.ranges import Ranges, Settled
+from edgeexport.quantize.rounding import Rounded, round_compensated
+from edgeexport.quantize.sensitivity import measure_sensitivity
+from edgeexport.quantize.statistics import gather_statistics
+from edgeexport.quantize.unsigned import lower_activations
+from edgeexport.quantize.workspace import Workspace
+from edgeexport.recipe import Recipe
+from edgeexport.verify import Judge
+
+
+@dataclass
+class Calibrated:
+    float_model: ir.Model  # with balanced channels
+    work: Workspace
+    ranges: Ranges
+    rounded: dict[ir.Node, Rounded]
+    references: list[Arrays]  # the float outputs of the first samples
+
+    def build(self, widths: Widths) -> Program:
+        return build_program(self.work, self.ranges, self.rounded, widths)
+
+
+def calibrate(
+    model: ir.Model, feeds: Sequence[Arrays], target: Target, recipe: Recipe, judge: Judge
+) -> Calibrated:
+    work = Workspace(model, target)
+    for pattern, override in recipe.overrides.items():
+        matches(work.graph, pattern)  # refuses a pattern before the long work
+        if override.range is not None:
+            work.untouched.update(results(work.graph, pattern))
+
+    groups = Groups(work)
+    generator = torch.Generator().manual_seed(recipe.seed)
+    channels, references = gather_statistics(work, groups, feeds, recipe.device, generator)
+    centre_channels(work, groups, channels)
+    equalize(work, groups, channels)
+    work.commit()
+    float_model = work.model.clone()
+
+    rounded = {}
+    for node, layer in track(work.layers.items(), "Rounding weights"):
+        rounded[node] = round_compensated(layer)
+        layer.scatter = torch.zeros(0)  # the largest of the statistics, and no longer needed
+    sensitivity = measure_sensitivity(
+        work, rounded, judge.fitted(references), feeds, recipe.device, recipe.seed
+    )
+
+    flow = Flow(work.graph, target)
+    settled = Settled(given=given_ranges(flow, recipe.overrides))
+    ranges = Ranges(flow, target, sensitivity, settled)
+    if recipe.calibration.method != "gradient":
+        settled.narrow = classic_ranges(ranges, recipe.calibration, feeds, recipe.device)
+    if target.symmetric:
+        settled = lower_activations(work, ranges)
+        work.commit()
+        ranges = Ranges(Flow(work.graph, target), target, sensitivity, settled)
+    return Calibrated(float_model, work, ranges, rounded, references)

@@ -1,0 +1,78 @@
+"""Scaling channels so that one scale a tensor suits them all.
+
+A channel that is multiplied by `s` where it is made, and divided by `s` in the weights that read it,
+leaves the function unchanged. Its activations want `s = 1 / range`, and the weights that read it want
+`s = their size`; the factor is a weighted geometric mean of the two.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgeexport.graph import Edge
+from edgeexport.quantize.channels import as_vector
+from edgeexport.quantize.groups import Groups
+from edgeexport.quantize.layers import Layer
+from edgeexport.quantize.statistics import ChannelRange
+from edgeexport.quantize.workspace import Workspace
+
+ACTIVATION_SHARE = 0.8  # weights need less help: their rounding errors are compensated
+RARE = 0.25  # a channel is expected to reach this share of the median channel's effect on unseen data
+LARGEST_GAIN = 256.0
+
+
+def equalize(work: Workspace, groups: Groups, ranges: dict[Edge, ChannelRange]) -> None:
+    factors = _factors(work, groups, ranges)
+
+    def factor(labels: Tensor) -> Tensor:
+        return torch.as_tensor(factors[groups.group(labels)], dtype=torch.float32)
+
+    for node, labels in groups.sources.items():
+        if node in work.layers:
+            work.layers[node].scale_output(factor(labels))
+        else:
+            for edge in ((node, 1), (node, 2)):
+                work.set_parameter(edge, work.parameter(edge) * factor(labels))
+    for (node, _), labels in groups.readers.items():
+        if node in work.layers and (vector := as_vector(labels, node.inputs[0], 1)) is not None:
+            work.layers[node].scale_input(factor(vector))
+    for edge, labels in groups.constants.items():
+        if (factor(labels) != 1).any():
+            work.set_parameter(edge, work.parameter(edge) * factor(labels))
+
+
+def _factors(work: Workspace, groups: Groups, ranges: dict[Edge, ChannelRange]) -> np.ndarray:
+    """The factor of each group."""
+    count = groups.component.max() + 1
+    reach, weight = np.zeros(count), np.zeros(count)  # the largest of any reader, relative to its tensor
+    for edge, seen in ranges.items():
+        members = groups.group(groups.readers[edge]).ravel()
+        extent = torch.maximum(seen.high, -seen.low).double().numpy().ravel()
+        alive = extent > 0
+        if not alive.any() or len(members) != len(extent) or len(members) == 1:
+            continue
+        if edge[0] in work.layers:
+            influence = _influence(work.layers[edge[0]])
+            effect = extent * influence
+            floor = RARE * np.median(effect[alive]) / np.maximum(influence, 1e-30)
+            extent = np.maximum(extent, np.minimum(floor, extent.max()))
+            np.maximum.at(weight, members, influence / max(influence.max(), 1e-30))
+        np.maximum.at(reach, members, np.where(alive, extent / extent.max(), 1.0))
+
+    def log(relative: np.ndarray) -> np.ndarray:
+        return np.log(np.where(relative > 0, np.maximum(relative, 1 / LARGEST_GAIN), 1.0))
+
+    wish = (1 - ACTIVATION_SHARE) * log(weight) - ACTIVATION_SHARE * log(reach)
+    reciprocal = np.empty(count, int)
+    reciprocal[groups.component] = groups.component.reshape(-1, 2)[:, ::-1].ravel()
+    contested = (reach > 0) & (reach[reciprocal] > 0)  # queries against keys: they meet half way
+    balanced = (log(reach)[reciprocal] - log(reach)) / 2
+    return np.exp(np.where(contested, balanced, wish - wish[reciprocal]))
+
+
+def _influence(layer: Layer) -> np.ndarray:
+    """How much a unit of each input channel moves the outputs, each measured in its own deviations."""
+    power = layer.weight.square()
+    spread = Layer.response(power, layer.variance).reshape(*power.shape[:2], 1)
+    share = torch.where(spread > 0, power.sum(3).double() / spread, 0)
+    return share.sum(1).sqrt().flatten().numpy()

@@ -1,0 +1,93 @@
+"""Where quantization happens in a graph: the ops that take a signature, and the places where errors enter."""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from edgeexport.graph import GRID, Edge, is_float, operand
+from edgeexport.npu.placement import place
+from edgeexport.npu.program import Widths, following_activation
+from edgeexport.npu.target import Signature, Target, output_path
+from edgeexport.ops import lookup, operands
+
+Tap = Edge | ir.Value
+"""Where a tensor's values are put to use: an operand of an op that computes, or a graph output."""
+
+
+@dataclass
+class Unit:
+    """An op on the NPU, with the activation that it absorbs."""
+
+    node: ir.Node
+    edges: list[Edge]  # its quantized operands
+    results: list[ir.Value]  # its float results, after the activation
+    signatures: list[Signature]
+    moves: bool  # its results are integers of its operand, under the same encoding
+
+    def assign(self, widths: Widths, signature: Signature) -> None:
+        widths.read.update(zip(self.edges, signature.reads, strict=True))
+        if signature.writes in (8, 16):
+            widths.stored.update(dict.fromkeys(self.results, signature.writes))
+
+
+class Flow:
+    def __init__(self, graph: ir.Graph, target: Target) -> None:
+        self.graph = graph
+        self.units: dict[ir.Node, Unit] = {}
+        skipped, passing = set(place(graph, target)), set()
+        for node in graph:
+            if node in skipped or node in passing:
+                continue
+            op, signatures, last = lookup(node), target.signatures(node), node
+            assert op is not None
+            if final := [signature for signature in signatures if signature.writes == 32]:
+                signatures = final
+                passing.update(output_path(node) or ())
+            elif (
+                (activation := following_activation(node))
+                and activation not in skipped
+                and not op.keeps_encoding
+            ):
+                last = activation
+                passing.add(activation)
+            results = [value for value in last.outputs if is_float(value)]
+            edges = [(node, index) for index in operands(node)]
+            self.units[node] = Unit(node, edges, results, signatures, op.keeps_encoding and bool(edges))
+        self.writer = {value: unit for unit in self.units.values() for value in unit.results}
+        self._passing = passing
+        self._taps: dict[ir.Value, list[Tap]] = {}
+        for node in reversed(graph):  # consumers first, so that long chains of moves need no deep recursion
+            for value in node.outputs:
+                self.taps(value)
+
+    def taps(self, value: ir.Value) -> list[Tap]:
+        """Every use of the value's numbers, however they are moved about on the way."""
+        if value not in self._taps:
+            self._taps[value] = [tap for edge in value.uses() for tap in self.taps_behind(edge)]
+            if value.is_graph_output():
+                self._taps[value].append(value)
+        return self._taps[value]
+
+    def taps_behind(self, edge: Edge) -> list[Tap]:
+        node, index = edge
+        unit = self.units.get(node)
+        if index == 0 and (node in self._passing or (unit is not None and unit.moves)):
+            return [tap for value in node.outputs if is_float(value) for tap in self.taps(value)]
+        return [(node, index)]
+
+    def all_taps(self) -> list[Tap]:
+        """The taps that can see a quantized tensor."""
+        read = [tap for unit in self.units.values() for edge in unit.edges for tap in self.taps_behind(edge)]
+        return list(dict.fromkeys(read + [tap for value in self.writer for tap in self.taps(value)]))
+
+
+def tapped(tap: Tap) -> ir.Value:
+    return tap if isinstance(tap, ir.Value) else operand(*tap)
+
+
+def is_index_grid(tap: Tap) -> bool:
+    """Whether the tap is a grid whose points stand for whole cells, and so must stay exact."""
+    if isinstance(tap, ir.Value) or tap[0].op_type != "GridSample" or tap[1] != 1:
+        return False
+    nodes = (tap[0], tapped(tap).producer())
+    return any(node is not None and node.metadata_props.get(GRID) == "index" for node in nodes)

@@ -1,0 +1,137 @@
+"""Which channels must be scaled together for the graph to compute the same function.
+
+Every output channel of a layer or LayerNorm gets a label. Labels travel through ops that commute with a
+positive factor, are tied where two tensors meet, and end at the weights of the next layer. Label 0
+stands for a factor of exactly one: whatever is tied to it cannot be scaled.
+"""
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+from torch import Tensor
+
+from edgeexport.graph import Edge, constant, is_constant, operand, optional, shape
+from edgeexport.quantize.channels import aligned, along, as_vector, carry
+from edgeexport.quantize.workspace import Workspace, constant_operand
+
+FIXED = torch.zeros((), dtype=torch.int32)
+HOMOGENEOUS = ("Relu", "LeakyRelu", "Neg", "Abs")  # f(s * x) = s * f(x) for s > 0
+
+
+class Groups:
+    """`component[2 * label]` numbers the label's group, `component[2 * label + 1]` the group that takes the
+    reciprocal factor, as a key's channel does for a query's. Where the two are equal, the factor is one.
+    """
+
+    def __init__(self, work: Workspace) -> None:
+        self.work = work
+        self.labels: dict[ir.Value | None, Tensor] = {}
+        self.sources: dict[ir.Node, Tensor] = {}  # the labels of the channels that a node makes
+        self.readers: dict[Edge, Tensor] = {}  # the labels of each operand of a matrix op
+        self.constants: dict[Edge, Tensor] = {}  # constants that are scaled along with these labels
+        self._count = 1
+        self._ties = [np.array([[0], [1]])]
+        for node in work.graph:
+            if node in work.host or not self._follow(node):
+                self._fix(*node.inputs)
+        self._fix(*work.graph.outputs, *(v for v in self.labels if v in work.untouched))
+        a, b = np.concatenate(self._ties, axis=1)
+        ties = coo_array((np.ones(len(a), bool), (a, b)), shape=(2 * self._count,) * 2)
+        self.component: np.ndarray = connected_components(ties, directed=False)[1]
+
+    def _of(self, value: ir.Value | None) -> Tensor:
+        return self.labels.get(value, FIXED)
+
+    def _tie(self, a: Tensor, b: Tensor, reciprocal: bool = False) -> None:
+        pairs = 2 * torch.stack(torch.broadcast_tensors(a, b)).reshape(2, -1).numpy()
+        self._ties += [pairs + np.array([[0], [reciprocal]]), pairs + np.array([[1], [not reciprocal]])]
+
+    def _fix(self, *values: ir.Value | None) -> None:
+        for value in values:
+            if value in self.labels:
+                self._tie(self.labels[value], FIXED)
+
+    def _begin(self, node: ir.Node, axis: int) -> None:
+        output = node.outputs[0]
+        self.sources[node] = torch.arange(shape(output)[axis], dtype=torch.int32) + self._count
+        self._count += shape(output)[axis]
+        self.labels[output] = along(self.sources[node], output, axis)
+
+    def _follow(self, node: ir.Node) -> bool:
+        """Label the node's results; False if its inputs have to stay as they are."""
+        if not node.inputs:
+            return False
+        first = self._of(node.inputs[0])
+        if node in self.work.layers:
+            self._begin(node, 1)
+            follows = as_vector(first, node.inputs[0], 1) is not None
+            self.readers[node, 0] = first if follows else FIXED
+            return follows
+        if self.work.is_norm(node):
+            self._begin(node, -1)
+            return False
+        if not any(value in self.labels for value in node.inputs):
+            return False
+        if node.op_type in HOMOGENEOUS:
+            self.labels[node.outputs[0]] = first
+            return True
+        if node.op_type in ("Add", "Sub", "Mul", "Div"):
+            return self._arithmetic(node)
+        if node.op_type == "MatMul":
+            return self._product(node)
+        if node.op_type == "Pad" and (fill := optional(node, 2)) is not None:
+            zero = constant(fill)
+            if zero is None or zero.any():
+                return False
+        data = node.inputs if node.op_type == "Concat" else node.inputs[:1]
+        carried = carry(node, [self._of(value) for value in data])
+        if carried is None:
+            return False
+        self._fix(*node.inputs[len(data) :])
+        self.labels.update(zip(node.outputs, carried, strict=False))
+        return True
+
+    def _arithmetic(self, node: ir.Node) -> bool:
+        a, b = node.inputs
+        fixed = constant_operand(node)
+        if node.op_type in ("Add", "Sub"):
+            labels = self._of(b if fixed == 0 else a)
+            if fixed is None:
+                self._tie(labels, self._of(b))
+            else:
+                self.constants[node, fixed] = labels
+        else:
+            # One factor carries the scale. A gate, which comes from a table, has no labels of its own.
+            carrier, other = (b, a) if node.op_type == "Mul" and a not in self.labels else (a, b)
+            self._fix(other)
+            labels = self._of(carrier)
+        self.labels[node.outputs[0]] = labels
+        return True
+
+    def _product(self, node: ir.Node) -> bool:
+        left, right = operand(node, 0), operand(node, 1)
+        if min(len(shape(left)), len(shape(right))) < 2 or is_constant(right):
+            return False
+        a, b = aligned(self._of(left), left), aligned(self._of(right), right)
+        if left in self.labels and a.shape[-2] == b.shape[-1] == 1:  # queries and keys
+            self._tie(a.mT, b, reciprocal=True)
+        elif is_constant(left) and b.shape[-1] == 1:  # constant queries
+            self.constants[node, 0] = -b.mT
+            self.readers[node, 0] = -b.mT
+            self.readers[node, 1] = b
+            return True
+        elif b.shape[-2] == 1:  # weights and values
+            self._fix(left)
+            self.labels[node.outputs[0]] = self.readers[node, 1] = b
+            return True
+        else:
+            return False
+        self.readers[node, 0], self.readers[node, 1] = a, b
+        return True
+
+    def group(self, labels: Tensor) -> np.ndarray:
+        """The group of each label. A negated label stands for the reciprocal factor."""
+        array = labels.numpy()
+        return self.component[2 * np.abs(array) + (array < 0)]

@@ -1,0 +1,113 @@
+"""Convolutions and linear layers with constant weights, and the statistics of what they read."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from edgeexport.graph import attributes, constant, is_constant, operand, optional
+
+BLOCK = 1152  # the most weights of one filter whose inputs are correlated with each other
+POSITIONS = 512  # patches drawn from each sample for that
+
+
+def is_layer(node: ir.Node) -> bool:
+    """Whether the node is a Conv, or a Gemm in the form `x @ W.T + b`, with constant `W` and `b`."""
+    if node.op_type not in ("Conv", "Gemm") or is_constant(node.inputs[0]):
+        return False
+    weight, bias = constant(node.inputs[1]), optional(node, 2)
+    if weight is None or weight.dtype != np.float32:
+        return False
+    if bias is not None and not (is_constant(bias) and bias.shape == (len(weight),)):
+        return False
+    attrs = {"transA": 0, "transB": 0, "alpha": 1.0, "beta": 1.0, "auto_pad": "NOTSET"} | attributes(node)
+    if node.op_type == "Conv":
+        return attrs["auto_pad"] == "NOTSET"
+    return (attrs["transA"], attrs["transB"], attrs["alpha"], attrs["beta"]) == (0, 1, 1.0, 1.0)
+
+
+class Layer:
+    """A layer's parameters, with the mean and covariance of its input patches.
+
+    The edits keep the statistics true for the changed input, so one pass over the data serves them all.
+    G is the number of groups, O and I the output and input channels of a group, T the kernel's taps.
+    """
+
+    def __init__(self, node: ir.Node) -> None:
+        self.node = node
+        weight, bias, attrs = constant(operand(node, 1)), constant(optional(node, 2)), attributes(node)
+        assert weight is not None
+        self.shape = weight.shape
+        self.kernel = weight.shape[2:]
+        self.strides = attrs.get("strides", [1] * len(self.kernel))
+        self.dilations = attrs.get("dilations", [1] * len(self.kernel))
+        self.pads = list(attrs.get("pads", [0, 0] * len(self.kernel)))
+        groups, inputs, taps = attrs.get("group", 1), weight.shape[1], math.prod(self.kernel)
+        self.weight = torch.tensor(weight).reshape(groups, -1, inputs, taps)  # [G, O, I, T]
+        self.bias = torch.zeros(len(weight)) if bias is None else torch.tensor(bias)  # [G * O]
+
+        # The covariance is kept in B diagonal blocks a group, so its cost grows only linearly with I.
+        channels = max(n for n in range(1, max(BLOCK // taps, 1) + 1) if inputs % n == 0)
+        self.blocks = inputs // channels
+        self.mean = torch.zeros(groups, inputs, taps)
+        self.scatter = torch.zeros(0)  # [G * B, K, K]: the covariance, times `count`
+        self.count = 0
+
+    @property
+    def variance(self) -> Tensor:
+        """Of each input value that a weight multiplies: [G, I, T]."""
+        return self.scatter.diagonal(dim1=1, dim2=2).reshape(self.mean.shape) / self.count
+
+    def observe(self, x: Tensor, generator: torch.Generator) -> None:
+        """Merge one sample's input into the statistics (Chan's update, which float32 carries well)."""
+        rows = self._patches(x, generator)
+        mean = rows.mean(0)
+        total = self.count + len(rows)
+        drift = (mean - self.mean.to(x.device).flatten()) * math.sqrt(self.count * len(rows) / total)
+        blocks = len(self.mean) * self.blocks
+        centred = torch.cat([rows - mean, drift[None]]).reshape(len(rows) + 1, blocks, -1).transpose(0, 1)
+        if not self.count:
+            self.scatter = x.new_zeros(blocks, centred.shape[2], centred.shape[2])
+        self.scatter.baddbmm_(centred.mT, centred)
+        self.mean += (mean.cpu().reshape(self.mean.shape) - self.mean) * (len(rows) / total)
+        self.count = total
+
+    def _patches(self, x: Tensor, generator: torch.Generator) -> Tensor:
+        """What the filters see at random output positions: [P, G * I * T]."""
+        rank = len(self.kernel)
+        if any(self.pads):
+            x = F.pad(x, [self.pads[axis + end] for axis in reversed(range(rank)) for end in (0, rank)])
+        for axis, (taps, stride, dilation) in enumerate(
+            zip(self.kernel, self.strides, self.dilations, strict=True)
+        ):
+            x = x.unfold(2 + axis, (taps - 1) * dilation + 1, stride)[..., ::dilation]
+        x = x.movedim(1, 1 + rank)  # [N, *positions, G * I, *kernel]
+        grid = x.shape[: 1 + rank]
+        chosen = torch.randperm(math.prod(grid), generator=generator)[:POSITIONS].sort().values
+        return x[tuple(map(torch.from_numpy, np.unravel_index(chosen.numpy(), grid)))].flatten(1)
+
+    def scale_input(self, factor: Tensor) -> None:
+        """Keep the result the same although input channel c is now `factor[c]` times as large."""
+        spread = factor.reshape(len(self.mean), -1, 1).expand(self.mean.shape)
+        self.weight /= spread[:, None]
+        self.mean *= spread
+        by_block = spread.reshape(len(self.scatter), -1)
+        self.scatter.mul_(by_block[:, :, None]).mul_(by_block[:, None, :])
+
+    def shift_input(self, offset: Tensor) -> None:
+        """Keep the result the same although input channel c, padding too, is now `offset[c]` higher."""
+        spread = offset.reshape(len(self.mean), -1, 1).expand(self.mean.shape)
+        self.bias -= self.response(self.weight, spread)
+        self.mean += spread
+
+    def scale_output(self, factor: Tensor) -> None:
+        self.weight *= factor.reshape(*self.weight.shape[:2], 1, 1)
+        self.bias *= factor
+
+    @staticmethod
+    def response(weight: Tensor, patch: Tensor) -> Tensor:
+        """Filters [G, O, I, T] applied to one patch [G, I, T]: [G * O]."""
+        return (weight.flatten(2) @ patch.flatten(1)[..., None]).flatten()

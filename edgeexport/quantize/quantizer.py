@@ -1,0 +1,66 @@
+"""The quantizer's entry: calibrate, then choose the widths as the recipe's precision says."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from edgeexport.graph import Arrays
+from edgeexport.npu.emulator import Emulator
+from edgeexport.npu.program import Program
+from edgeexport.npu.target import Target
+from edgeexport.progress import track
+from edgeexport.quantize.allocate import Allocator, Plan
+from edgeexport.quantize.calibrate import calibrate
+from edgeexport.quantize.damage import tabulate_damage
+from edgeexport.quantize.fixed import fixed_widths, widen_most_sensitive
+from edgeexport.quantize.overrides import restrict_widths
+from edgeexport.quantize.search import CurvePoint, find_plan, fit_latency, trace_curve
+from edgeexport.recipe import Recipe
+from edgeexport.verify import Judge, Verdict
+
+
+@dataclass
+class Quantized:
+    float_model: ir.Model  # the graph that was quantized: the same function, with balanced channels
+    program: Program
+    curve: list[CurvePoint] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def quantize(
+    model: ir.Model, feeds: Sequence[Arrays], target: Target, recipe: Recipe, judge: Judge
+) -> Quantized:
+    calibrated = calibrate(model, feeds, target, recipe, judge)
+    flow = calibrated.ranges.flow
+    restrict_widths(flow, recipe.overrides)
+    preset, _, count = recipe.precision.partition(":")
+    if preset == "top":
+        widen_most_sensitive(flow, tabulate_damage(calibrated.ranges), int(count))
+    if preset != "auto" or not flow.units:
+        widths = fixed_widths(flow, target, "grid16" if preset in ("top", "auto") else preset)
+        return Quantized(calibrated.float_model, calibrated.build(widths))
+
+    def run(plan: Plan) -> Verdict:
+        emulator = Emulator(calibrated.build(plan.widths), target)
+        indices = track(
+            range(len(calibrated.references)), f"Trying a plan of {plan.latency_ms:.2f} ms (estimate)"
+        )
+        return judge.compare(
+            ((calibrated.references[i], emulator.run(feeds[i])) for i in indices), intervals=False
+        )
+
+    allocator = Allocator(flow, target, tabulate_damage(calibrated.ranges))
+    trial = (
+        find_plan(allocator, run)
+        if recipe.max_latency is None
+        else fit_latency(allocator, recipe.max_latency, run)
+    )
+    notes = []
+    if recipe.max_latency is None and not trial.verdict.passed:
+        notes.append(
+            "No plan meets the accuracy goal on the calibration data; this is the most accurate one."
+        )
+    return Quantized(
+        calibrated.float_model, calibrated.build(trial.plan.widths), trace_curve(allocator, trial), notes
+    )

@@ -1,0 +1,181 @@
+"""The encoding of every tensor at either width, and the damage that it does."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from edgeexport.encoding import Encoding
+from edgeexport.graph import Edge, constant
+from edgeexport.npu.target import Target
+from edgeexport.quantize.flow import Flow, Tap, is_index_grid, tapped
+from edgeexport.quantize.histogram import Histogram
+from edgeexport.quantize.rounding import SMALLEST_SCALE
+from edgeexport.quantize.sensitivity import Sensitivity
+from edgeexport.quantize.usable import ALL_SEEN, EVERYTHING, Interval, Usable, hull
+
+HEADROOM_16 = 2.0  # sixteen bits can spare one for unseen data
+HEADROOM_8 = 1.1  # unseen data is taken to reach this much further than the calibration data
+FRACTIONS = 2.0 ** -np.arange(0, 10, 1 / 8)  # of the range, tried as clipping points; the widest first
+BOUNDED: dict[str, Interval] = {
+    "Sigmoid": (0.0, 1.0),
+    "HardSigmoid": (0.0, 1.0),
+    "Softmax": (0.0, 1.0),
+    "Tanh": (-1.0, 1.0),
+    "Sin": (-1.0, 1.0),
+    "Cos": (-1.0, 1.0),
+}
+
+
+@dataclass
+class Settled:
+    """What is decided about ranges before the search. Intervals are those of the tensors without offsets."""
+
+    offsets: dict[ir.Value, float] = field(default_factory=dict)
+    steps: dict[ir.Value, float] = field(
+        default_factory=dict
+    )  # 8-bit scales of which the offset is a multiple
+    narrow: dict[Tap, Interval] = field(default_factory=dict)  # from one of the classic methods
+    given: dict[Tap, Interval] = field(default_factory=dict)  # by the recipe, for both widths
+
+
+def encode(interval: Interval, bits: int, symmetric: bool, signed: bool) -> Encoding:
+    """The encoding that covers the interval and holds zero exactly."""
+    low, high = min(interval[0], 0.0), max(interval[1], 0.0)
+    dtype = np.dtype(f"{'int' if signed else 'uint'}{bits}")
+    first, levels = int(np.iinfo(dtype).min), 2**bits - 1
+    if symmetric:
+        scale, zero = max(-low, high) / (levels // 2), levels // 2 + 1
+    else:
+        zero = round(levels * -low / (high - low)) if low < 0 else 0
+        zero = min(max(zero, low < 0), levels - (high > 0))
+        scale = max(-low / max(zero, 1), high / max(levels - zero, 1))
+    return Encoding(np.array(max(scale, SMALLEST_SCALE), np.float32), np.array(first + zero, dtype))
+
+
+def span(encoding: Encoding) -> Interval:
+    low, high = encoding.dequantize(np.array(encoding.limits))
+    return float(low), float(high)
+
+
+class Ranges:
+    def __init__(self, flow: Flow, target: Target, sensitivity: Sensitivity, settled: Settled) -> None:
+        self.flow, self.target, self.sensitivity, self.settled = flow, target, sensitivity, settled
+        self.usable = Usable(flow.graph, self.seen, sensitivity.lowest_peak)
+        self._encodings: dict[tuple[ir.Value, int], Encoding] = {}
+
+    def seen(self, tap: Tap) -> Interval:
+        """The extremes on the calibration data."""
+        value = tapped(tap)
+        if (array := constant(value)) is not None:
+            low, high = float(array.min()), float(array.max())
+        elif tap in self.sensitivity.histograms:
+            histogram, offset = self.sensitivity.histograms[tap], self.settled.offsets.get(value, 0.0)
+            low, high = histogram.low + offset, histogram.high + offset
+        else:
+            return EVERYTHING
+        return max(low, -ALL_SEEN), min(high, ALL_SEEN)
+
+    def of_constant(self, edge: Edge) -> Interval:
+        return _within(self.seen(edge), self.usable.of_edge(edge))
+
+    def encoding(self, value: ir.Value, bits: int) -> Encoding:
+        if (value, bits) not in self._encodings:
+            self._encodings[value, bits] = self._encode(value, bits)
+        return self._encodings[value, bits]
+
+    def _encode(self, value: ir.Value, bits: int) -> Encoding:
+        symmetric, signed = self.target.symmetric, self.target.signed
+        writer = self.flow.writer.get(value)
+        rule = self.target.encoding_rule(writer.node, None) if writer else None
+        if rule is not None and rule.range is not None:
+            low, high = rule.range
+            return encode((low, high - (high - low) / 2**bits), bits, False, signed)
+        if bits == 16 and any(map(is_index_grid, self.flow.taps(value))):
+            return encode((-1.0, 1.0), bits, True, signed)
+        encoding = encode(self.interval(value, bits, symmetric), bits, symmetric, signed)
+        if value in self.settled.steps:
+            # Zero now lies at the offset, which must be a whole number of steps at both widths.
+            step = self.settled.steps[value]
+            parts = max(math.floor(step / float(encoding.scale)), 1) if bits == 16 else 1
+            return Encoding(np.array(step / parts, np.float32), encoding.zero_point)
+        return encoding
+
+    def interval(self, value: ir.Value, bits: int, symmetric: bool) -> Interval:
+        taps = [tap for tap in self.flow.taps(value) if tap in self.sensitivity.histograms]
+        offset = self.settled.offsets.get(value, 0.0)
+        if not taps:
+            return -1.0, 1.0
+        usable = self.usable.of_value(value)
+        if all(tap in self.settled.given for tap in taps):
+            return _moved(hull([self.settled.given[tap] for tap in taps]), offset)
+        if bits == 8 and all(tap in self.settled.narrow for tap in taps):
+            return _within(_moved(hull([self.settled.narrow[tap] for tap in taps]), offset), usable)
+        low, high = _moved(hull([self.seen(tap) for tap in taps]), -offset)
+        headroom = HEADROOM_16 if bits == 16 else HEADROOM_8
+        reach = _moved((min(low, 0.0) * headroom, max(high, 0.0) * headroom), offset)
+        if bounds := self._bounds(value):
+            reach = bounds if bits == 16 else _within(reach, bounds)
+        reach = _within(reach, usable)
+        if bits == 16:
+            return reach
+        firm = (math.isfinite(usable[0]), math.isfinite(usable[1]))
+        return _least_damage(self._merged(taps), reach, firm, offset, symmetric)
+
+    def damage(self, tap: Tap, encoding: Encoding) -> float:
+        histogram = self.sensitivity.histograms.get(tap)
+        if histogram is None:
+            return 0.0
+        value = tapped(tap)
+        usable = self.usable.of_value(value) if isinstance(tap, ir.Value) else self.usable.of_edge(tap)
+        low, high = _moved(span(encoding), -self.settled.offsets.get(value, 0.0))
+        step = float(encoding.scale)
+        damage = float(histogram.rounding(step))
+        if not math.isfinite(usable[0]):
+            damage += float(histogram.clipping(1, step / 2 - low))
+        if not math.isfinite(usable[1]):
+            damage += float(histogram.clipping(0, step / 2 + high))
+        return damage
+
+    def _bounds(self, value: ir.Value) -> Interval | None:
+        """What the value cannot exceed on any data."""
+        while (writer := self.flow.writer.get(value)) is not None and writer.moves:
+            value = tapped(writer.edges[0])
+        return None if writer is None or value in self.settled.offsets else BOUNDED.get(writer.node.op_type)
+
+    def _merged(self, taps: list[Tap]) -> Histogram:
+        merged = Histogram()
+        for tap in taps:
+            merged.add(self.sensitivity.histograms[tap])
+        return merged
+
+
+def _least_damage(
+    histogram: Histogram, reach: Interval, firm: tuple[bool, bool], offset: float, symmetric: bool
+) -> Interval:
+    """The 8-bit range that balances rounding against clipping. A firm end is not clipped."""
+    low, high = min(reach[0], offset), max(reach[1], offset)
+    if symmetric:
+        bounds = max(-low, high) * FRACTIONS
+        least = max(abs(offset), -low if firm[0] else 0, high if firm[1] else 0)
+        highs = np.maximum(bounds, least)
+        lows = -highs
+    else:
+        lows = (offset + (low - offset) * FRACTIONS[: 1 if firm[0] else None])[:, None]
+        highs = (offset + (high - offset) * FRACTIONS[: 1 if firm[1] else None])[None, :]
+    damage = histogram.rounding((highs - lows) / 255)
+    if not firm[0]:
+        damage = damage + histogram.clipping(1, (offset - lows) / HEADROOM_8)
+    if not firm[1]:
+        damage = damage + histogram.clipping(0, (highs - offset) / HEADROOM_8)
+    lows, highs = np.broadcast_arrays(lows, highs)
+    return float(lows.flat[damage.argmin()]), float(highs.flat[damage.argmin()])
+
+
+def _moved(interval: Interval, offset: float) -> Interval:
+    return interval[0] + offset, interval[1] + offset
+
+
+def _within(interval: Interval, bounds: Interval) -> Interval:
+    return min(max(interval[0], bounds[0]), bounds[1]), max(min(interval[1], bounds[1]), bounds[0])

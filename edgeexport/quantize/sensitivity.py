@@ -1,0 +1,160 @@
+"""The second pass over the data: how much every tensor and weight matters, from one backward pass a sample.
+
+The judge's features are projected on a random direction. The square of what an error does to that
+projection is, on average, the task's metric of the error at the outputs.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from edgeexport.errors import UserError
+from edgeexport.graph import Arrays, attributes, is_float, origin
+from edgeexport.ops import Executor, Kind, lookup
+from edgeexport.progress import track
+from edgeexport.quantize.flow import Flow, Tap, is_index_grid, tapped
+from edgeexport.quantize.histogram import Histogram
+from edgeexport.quantize.rounding import Rounded
+from edgeexport.quantize.statistics import Compute
+from edgeexport.quantize.workspace import Workspace
+from edgeexport.verify import Judge
+
+WEIGHT_SAMPLES = 6  # that measure the weights, which costs another forward pass
+STEPPED = ("Floor", "Ceil", "Round", "Sign")
+DECISION_GAIN = 50.0  # noise 34 dB below a tensor that is decided upon counts as much as the goal allows
+
+
+@dataclass
+class Sensitivity:
+    histograms: dict[Tap, Histogram] = field(default_factory=dict)
+    weights: dict[ir.Node, float] = field(default_factory=dict)  # the damage of each layer's int8 weights
+    lowest_peak: dict[ir.Node, float] = field(default_factory=dict)  # of any row that a Softmax reads
+
+
+def decides(tap: Tap) -> bool:
+    """Whether the tap's values are only ranked, compared or rounded, so that no gradient comes back."""
+    if isinstance(tap, ir.Value) or is_index_grid(tap):
+        return False
+    node, index = tap
+    op = lookup(node)
+    if op is None or op.kind is Kind.SELECT or node.op_type in STEPPED or not is_float(node.outputs[0]):
+        return True
+    return node.op_type == "GridSample" and index == 1 and attributes(node).get("mode") == "nearest"
+
+
+def measure_sensitivity(
+    work: Workspace,
+    rounded: dict[ir.Node, Rounded],
+    judge: Judge,
+    feeds: Sequence[Arrays],
+    device: str,
+    seed: int,
+) -> Sensitivity:
+    taps = [
+        tap
+        for tap in Flow(work.graph, work.target).all_taps()
+        if isinstance(tap, ir.Value) or tap[0] not in work.layers or tap[1] == 0
+    ]
+    result = Sensitivity({tap: Histogram() for tap in taps}, dict.fromkeys(work.layers, 0.0))
+    errors = {}
+    for node, layer in work.layers.items():
+        weight, bias = rounded[node].error(layer)
+        errors[node] = weight.reshape(layer.shape).to(device), bias.to(device)
+    executor, random = Executor(work.graph, device), np.random.default_rng(seed)
+    factors = []
+    for index, feed in enumerate(track(feeds, "Measuring sensitivity")):
+        probe = _Probe(result, errors if index < WEIGHT_SAMPLES else {}, random)
+        with torch.enable_grad():
+            outputs = executor.run(feed, probe.step)
+            probe.backward(work.graph, outputs, judge)
+        # Damage is heavy-tailed over samples. Dividing by its root keeps one of them from setting the plan.
+        total = sum(float(h.rounding(max(h.high - h.low, 0) / 255)) for h in probe.histograms.values())
+        factors.append(1 / math.sqrt(total) if 0 < total < math.inf else 0.0)
+        for tap, histogram in probe.histograms.items():
+            result.histograms[tap].add(histogram, factors[-1])
+        for node, damage in probe.weights.items():
+            result.weights[node] += factors[-1] * damage
+    gain = len(feeds) / min(len(feeds), WEIGHT_SAMPLES)
+    result.weights = {node: gain * damage for node, damage in result.weights.items()}
+    return result
+
+
+class _Probe:
+    """One sample's forward and backward pass."""
+
+    def __init__(
+        self, total: Sensitivity, errors: dict[ir.Node, tuple[Tensor, Tensor]], random: np.random.Generator
+    ) -> None:
+        self.total, self.errors, self.random = total, errors, random
+        self.histograms: dict[Tap, Histogram] = {}
+        self.weights: dict[ir.Node, float] = {}
+        self.waiting: dict[Tap, Tensor] = {}  # values whose gradient has not come yet
+        self.decisions: list[Tensor] = []
+
+    def step(self, node: ir.Node, inputs: list[Tensor | None], compute: Compute) -> Sequence[Tensor]:
+        inputs = [None if x is None else self._watch((node, index), x) for index, x in enumerate(inputs)]
+        outputs, first = compute(inputs), inputs[0] if inputs else None
+        if node.op_type == "Softmax" and first is not None:
+            peak = float(first.detach().amax(attributes(node).get("axis", -1)).min())
+            self.total.lowest_peak[node] = min(peak, self.total.lowest_peak.get(node, peak))
+        if node in self.errors and first is not None:
+            outputs[0].register_hook(
+                partial(self._weigh, node, compute, [first.detach(), *self.errors[node]])
+            )
+        return outputs
+
+    def backward(self, graph: ir.Graph, outputs: dict[str, Tensor], judge: Judge) -> None:
+        watched = {
+            value.name: self._watch(value, outputs[value.name]) for value in graph.outputs if value.name
+        }
+        features = torch.cat([judge.features(watched).float(), *self.decisions])
+        if features.requires_grad:
+            signs = self.random.integers(0, 2, len(features), dtype=np.int8) * 2 - 1
+            features.backward(torch.from_numpy(signs).to(features))
+        for tap, x in list(self.waiting.items()):
+            self._record(tap, torch.zeros_like(x))
+
+    def _watch(self, tap: Tap, x: Tensor) -> Tensor:
+        """An alias of its own for the tap, so that its gradient is told apart from that of other readers."""
+        if tap not in self.total.histograms:
+            return x
+        self.waiting[tap] = x.detach()
+        alias = x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+        alias.register_hook(partial(self._record, tap))
+        if decides(tap) and x.numel() > 1:
+            norm = torch.linalg.vector_norm(x.detach() - x.detach().mean())
+            if 0 < norm < math.inf:
+                self.decisions.append(alias.flatten() * (DECISION_GAIN / norm))
+        return alias
+
+    def _record(self, tap: Tap, gradient: Tensor | None) -> None:
+        if gradient is None:
+            return
+        histogram = Histogram.of(self.waiting.pop(tap), gradient, self.random)
+        if math.isnan(histogram.low):
+            raise UserError(_not_a_number(tapped(tap)))
+        self.histograms[tap] = histogram
+
+    def _weigh(
+        self, node: ir.Node, compute: Compute, inputs: list[Tensor | None], gradient: Tensor | None
+    ) -> None:
+        if gradient is not None:
+            effect = (compute(inputs)[0] * gradient).nan_to_num_(0, 0, 0)
+            # Filters are rounded independently, so their effects add in power: a steadier estimate.
+            by_filter = effect.sum([axis for axis in range(effect.ndim) if axis != 1])
+            self.weights[node] = float(by_filter.double().square().sum())
+
+
+def _not_a_number(value: ir.Value) -> str:
+    producer = value.producer()
+    where = f" (module '{origin(producer).module}', {origin(producer).source})" if producer else ""
+    return (
+        f"Tensor '{value.name}'{where}: expected numbers on the calibration data, found NaN. "
+        "Check the weights and the preprocessing, and guard the division, root or logarithm that makes it."
+    )
