@@ -31,6 +31,10 @@ RANDOM = (
 )
 
 
+class Decline(Exception):
+    """The pattern is there, but the rule must not fire. The message is the reason that the log gives."""
+
+
 def inflates(node: ir.Node) -> bool:
     """Whether storing the node's results in place of its inputs would make the file much larger."""
     written = sum(size(value) for value in node.outputs if is_static(value))
@@ -61,6 +65,7 @@ class Draft:
     def __init__(self, target: Target, recipe: Recipe, trace: Trace | None) -> None:
         self.target = target
         self.recipe = recipe
+        self.max_rank = min(target.max_rank, target.max_rank_16)  # leaves the quantizer both widths
         self.nodes: list[ir.Node] = []
         self._trace = trace
 
@@ -84,7 +89,7 @@ class Draft:
 
     def copy(self, node: ir.Node, *inputs: Operand, **changes: Any) -> ir.Value:
         """The op of `node` on other inputs, with its attributes apart from `changes`, and its marks."""
-        attrs = {name: attr for name, attr in node.attributes.items()} | changes
+        attrs = {**node.attributes, **changes}
         result = self.op(node.op_type, *inputs, **attrs)
         self.nodes[-1].metadata_props.update(node.metadata_props)
         return result
@@ -114,6 +119,15 @@ class Draft:
             return x
         return self.Slice(x, [start], [stop], [axis % len(shape(x))], [step])
 
+    def box(self, x: ir.Value, ranges: Sequence[range]) -> ir.Value:
+        """The elements at a range of indices along every axis."""
+        cuts = [
+            (span.start, span.stop if span.stop >= 0 else -dim - 1, axis, span.step)
+            for axis, (span, dim) in enumerate(zip(ranges, shape(x), strict=True))
+            if span != range(dim)
+        ]
+        return self.Slice(x, *map(list, zip(*cuts, strict=True))) if cuts else x
+
     def concat(self, parts: Sequence[Operand], axis: int) -> ir.Value:
         if len(parts) == 1 and isinstance(parts[0], ir.Value):
             return parts[0]
@@ -123,6 +137,12 @@ class Draft:
         if size(x) == math.prod(dims):
             return self.reshape(x, dims)
         return self.Expand(x, list(dims))
+
+    def require_npu(self) -> None:
+        """Decline if the target would leave any of the nodes drafted so far to the host."""
+        for node in self.nodes:
+            if not all(map(is_constant, reads(node))) and (reason := self.target.refusal(node)):
+                raise Decline(reason)
 
     def sample(self, value: ir.Value) -> np.ndarray | None:
         """What the value holds on a real sample; None when rewriting without data."""

@@ -97,3 +97,16 @@ def clip_bounds(node: ir.Node) -> tuple[float, float] | None:
     low, high = optional(node, 1), optional(node, 2)
     lowest, highest = -np.inf if low is None else scalar(low), np.inf if high is None else scalar(high)
     return None if lowest is None or highest is None else (lowest, highest)
+
+
+def reduced_axes(node: ir.Node) -> list[int] | None:
+    """The axes of a reduction or a global pool, ascending; None if they are computed."""
+    rank = len(shape(node.inputs[0]))
+    if node.op_type.startswith("Global"):
+        return list(range(2, rank))
+    axes = [] if optional(node, 1) is None else integers(node, 1)
+    if axes is None:
+        return None
+    return sorted(
+        axis % rank for axis in axes or range(0 if attribute(node, "noop_with_empty_axes") else rank)
+    )

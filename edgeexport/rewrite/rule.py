@@ -6,14 +6,12 @@ from enum import IntEnum
 
 import onnx_ir as ir
 
-from edgeexport.rewrite.draft import Draft
+from edgeexport.rewrite.draft import Decline, Draft
+
+__all__ = ["Decline", "Replacement", "Rule", "Stage", "rule"]
 
 Replacement = ir.Value | Sequence[ir.Value] | Mapping[ir.Value, ir.Value] | None
 """New values for the node's outputs, or for any old values; None where the pattern is absent."""
-
-
-class Decline(Exception):
-    """The pattern is there, but the rule must not fire. The message is the reason that the log gives."""
 
 
 class Stage(IntEnum):
