@@ -16,7 +16,7 @@ METRES = 3e-3  # also box codes and anchors
 
 
 def golden_weights(folder: Path) -> dict[str, torch.Tensor]:
-    """The state dict under the authors' keys: each tensor is stored, or drawn from a seed made of its name."""
+    """The state dict under the authors' keys: each tensor is stored, or drawn with its name as the seed."""
     overrides = golden_arrays(folder, "overrides")
     state = {}
     for key, entry in json.loads((folder / "manifest.json").read_text()).items():

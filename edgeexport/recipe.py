@@ -91,6 +91,7 @@ class Recipe(Section):
     model: str
     args: dict[str, Any] = {}
     weights: str | None = None
+    seeded: bool = False  # the factory's own weights are untrained, which every output says without `weights`
     inputs: dict[str, InputSpec] = {}
     outputs: dict[str, OutputSpec] = {}
     target: str = "j6m"
@@ -100,6 +101,7 @@ class Recipe(Section):
     accuracy: Accuracy = Accuracy()
     overrides: dict[str, Override] = {}  # by module-path pattern
     rig: dict[str, str | None] = {}  # input name: a .npy file that fixes its value, or null
+    state: dict[str, str] = {}  # input name: the output, or the input, of the previous frame that feeds it
     # Module-path pattern or class name: "file.py:function", which takes the module and returns its stand-in.
     swaps: dict[str, str] = {}
     device: str = "cpu"

@@ -13,6 +13,7 @@ from torch.nn import functional
 from edgeexport.models.resnet import BasicBlock, Bottleneck
 
 BRANCH_GAIN = 0.2  # of a residual branch. Trained ones are small too, and large ones make a deep net chaotic.
+CLASS_LOGITS = (-4.0, 1.2)  # their mean and deviation: of 9,000, a few dozen then score above 0.3
 
 
 def redraw(model: nn.Module) -> None:
@@ -60,7 +61,7 @@ def standardize(
 
 
 def cloudy_images(count: int, height: int, width: int) -> Tensor:
-    """Noise [count, 3, H, W] of unit variance that has, like photos, most of its power in large grey shapes."""
+    """Noise [count, 3, H, W] of unit variance. As in photos, most of its power is in large grey shapes."""
     images = torch.zeros(count, 3, height, width)
     for cell in (2, 4, 8, 16, 32, 64):
         size = (height // cell + 1, width // cell + 1)
@@ -70,7 +71,7 @@ def cloudy_images(count: int, height: int, width: int) -> Tensor:
 
 
 def camera_ring(cameras: int, height: int, width: int) -> Tensor:
-    """`lidar2img` [cameras, 4, 4] of level cameras that look outwards at even angles, with a 65 degree view."""
+    """`lidar2img` [cameras, 4, 4] of level cameras that look outwards, each with a 65 degree view."""
     focal = 0.79 * width
     intrinsics = torch.tensor([[focal, 0, width / 2], [0, focal, height / 3], [0, 0, 1]])
     angles = torch.arange(cameras) * (2 * torch.pi / cameras)
