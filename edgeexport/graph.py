@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -79,6 +80,17 @@ def sole_consumer(value: ir.Value) -> ir.Node | None:
     """The node that reads `value`, if nothing else does."""
     consumers = value.consumers()
     return consumers[0] if len(consumers) == 1 and not value.is_graph_output() else None
+
+
+def is_too_large_for_one_file(model: ir.Model) -> bool:
+    """Protocol buffers end at 2 GiB; the margin is for the graph itself."""
+    tensors = (value.const_value for value in model.graph.initializers.values())
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None) > 1.9 * 2**30
+
+
+def save(model: ir.Model, path: Path) -> None:
+    """Write one file, or two where the weights need one of their own, `NAME.data`."""
+    ir.save(model, path, external_data=f"{path.name}.data" if is_too_large_for_one_file(model) else None)
 
 
 class Builder:

@@ -102,8 +102,8 @@ class _Call(nn.Module):
         except Exception as error:  # the model's code may raise anything
             given = ", ".join(f"'{name}' {describe(array)}" for name, array in feeds.items())
             raise UserError(
-                f"The model fails on the input {given}. {blame(error)} Check --shape and the data. Every "
-                "input is one tensor: if `forward` wants a list or a dict, wrap it in a module that builds it."
+                f"The model fails on the input {given}. {blame(error)} Check --shape and the data. Each "
+                "input is one tensor: if `forward` wants lists or dicts, wrap it to build them."
             ) from error
         return {name: tensor.detach().numpy().copy() for name, tensor in results.items()}
 

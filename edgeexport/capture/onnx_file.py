@@ -15,7 +15,7 @@ from edgeexport.graph import OPSET, Arrays
 
 
 def load_onnx(path: Path) -> ir.Model:
-    """Weights that lie in other files are read only when they are needed."""
+    """The model with all its weights, also those that lie in files beside it."""
     if not path.is_file():
         nearest = suggest(path.name, (file.name for file in path.parent.glob("*.onnx")))
         raise UserError(f"The model file {path} does not exist.{nearest}")
@@ -38,7 +38,7 @@ def load_onnx(path: Path) -> ir.Model:
                     f"{path} keeps its weights in {file}, which is missing or cut short. "
                     "Copy that file along with the model."
                 )
-    return model
+    return ir.external_data.load_to_model(model)
 
 
 def ports_of(graph: ir.Graph) -> dict[str, Port]:

@@ -64,7 +64,7 @@ def _origin_marks(node: ir.Node) -> dict[str, str]:
     props = node.metadata_props
     if "pkg.torch.onnx.name_scopes" in props:
         scopes = ast.literal_eval(props["pkg.torch.onnx.name_scopes"])[:-1]
-        module = re.sub(rf"^{WRAPPED}(\.|$)", "", scopes[-1]) if scopes else ""
+        module = re.sub(rf"^{WRAPPED}(\.|$)|^_empty_nn_module_stack.*", "", scopes[-1]) if scopes else ""
     else:
         module = _module_from_name(node.name or "")
     frames = _FRAME.findall(props.get("pkg.torch.onnx.stack_trace", ""))

@@ -89,7 +89,7 @@ class Loader:
         )
 
     def for_bundle(self, inputs: Arrays) -> Arrays:
-        """The source's inputs as the rewritten graph takes them: without a fixed rig, as pixels on request."""
+        """The source's inputs as a bundle takes them: without a fixed rig, as pixels on request."""
         feeds = {}
         for name, array in inputs.items():
             image = self._specs[name].image
@@ -129,7 +129,7 @@ def _conform(
         )
         remedy = "Transpose its axes." if reordered else "Save one sample a file, or give the right --shape."
         raise UserError(
-            f"{what}: input '{name}' must have the shape {list(spec.shape)}, found {describe(value)}. {remedy}"
+            f"{what}: input '{name}' must have shape {list(spec.shape)}, found {describe(value)}. {remedy}"
         )
     array = value.reshape(spec.shape)
     is_real = np.dtype(spec.dtype).kind == "f"
@@ -171,7 +171,7 @@ def doubts(feeds: Iterable[Arrays], specs: Mapping[str, InputSpec]) -> list[str]
     found = []
     if len(set(digests)) * 2 <= len(digests):
         found.append(
-            f"Only {len(set(digests))} of the {len(digests)} calibration samples differ, the rest are copies. "
+            f"Only {len(set(digests))} of the {len(digests)} calibration samples differ. "
             "Calibrate on varied data."
         )
     for name, (low, high) in ranges.items():

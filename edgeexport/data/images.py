@@ -75,16 +75,16 @@ def _resize(image: Image.Image, width: int, height: int, mode: str) -> tuple[Ima
 
 
 def normalize(pixels: np.ndarray, spec: ImageSpec) -> np.ndarray:
-    mean, std = _statistics(pixels, spec)
+    mean, std = statistics(pixels, spec)
     return (pixels.astype(np.float32) / 255 - mean) / std
 
 
 def denormalize(tensor: np.ndarray, spec: ImageSpec) -> np.ndarray:
     """The uint8 pixels that `normalize` turns into this tensor."""
-    mean, std = _statistics(tensor, spec)
+    mean, std = statistics(tensor, spec)
     return np.rint((tensor * std + mean) * 255).clip(0, 255).astype(np.uint8)
 
 
-def _statistics(array: np.ndarray, spec: ImageSpec) -> tuple[np.ndarray, np.ndarray]:
+def statistics(array: np.ndarray, spec: ImageSpec) -> tuple[np.ndarray, np.ndarray]:
     shape = (-1, 1, 1) if channel_axis(array.shape) == -3 else (-1,)
     return np.array(spec.mean, np.float32).reshape(shape), np.array(spec.std, np.float32).reshape(shape)

@@ -62,7 +62,7 @@ def by_input(raw: Raw, names: Sequence[str], what: str) -> dict[str, np.ndarray 
 
 
 def as_picture(value: np.ndarray | Image.Image, shape: Sequence[int | None] | None) -> Image.Image | None:
-    """A uint8 array laid out as [H, W] or [H, W, colours] is an RGB picture, unless it is the input itself."""
+    """A uint8 array of [H, W] or [H, W, colours] is an RGB picture, unless it is the input itself."""
     if isinstance(value, Image.Image):
         return value
     if value.dtype != np.uint8 or (shape and (channel_axis(shape) is None or fits(value.shape, shape))):

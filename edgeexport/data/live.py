@@ -11,6 +11,7 @@ from PIL.Image import Image
 
 from edgeexport.data.dataset import spread
 from edgeexport.data.files import read_file, write_arrays
+from edgeexport.data.sample import Record
 from edgeexport.errors import UserError
 
 
@@ -29,12 +30,16 @@ def spool(samples: Iterable[Any], folder: Path, names: Sequence[str], limit: int
     if isinstance(samples, Sequence) and limit is not None:
         numbered = ((index, samples[index]) for index in spread(range(len(samples)), limit))
     for index, sample in numbered:
-        write_arrays(folder / f"sample_{index}.npz", as_arrays(sample, names, f"Sample {index}"))
+        write_arrays(folder / f"sample_{index}.npz", _as_arrays(sample, names, f"Sample {index}"))
     if not folder.is_dir():
         raise UserError("samples: expected at least one sample, found none. Has the iterator been used up?")
 
 
-def as_arrays(sample: Any, names: Sequence[str], what: str) -> dict[str, np.ndarray]:
+def as_record(sample: Any, names: Sequence[str], what: str) -> Record:
+    return Record(what, lambda: _as_arrays(sample, names, what))
+
+
+def _as_arrays(sample: Any, names: Sequence[str], what: str) -> dict[str, np.ndarray]:
     """A dict keeps its keys. A tuple fills `names` in order, so a loader's trailing labels are dropped."""
     if isinstance(sample, str | os.PathLike):
         sample = read_file(Path(sample))
@@ -47,7 +52,7 @@ def as_arrays(sample: Any, names: Sequence[str], what: str) -> dict[str, np.ndar
             arrays[str(name)] = array
         elif name in names:
             raise UserError(
-                f"{what}: the argument '{name}' must be one tensor or array, but is a {type(value).__name__}. "
+                f"{what}: the argument '{name}' must be one tensor, but is a {type(value).__name__}. "
                 "Wrap the model in a module whose forward takes each array as an argument of its own "
                 f"and builds '{name}' from them, with torch in place of NumPy."
             )

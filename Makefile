@@ -1,0 +1,43 @@
+# Each target first installs what it needs into $(VENV).
+VENV ?= .venv
+PYTHON = $(VENV)/bin/python
+INSTALL = $(PYTHON) -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: demo test lint check benchmark benchmark-peers
+
+demo: $(VENV)/.runtime
+	$(VENV)/bin/edgeexport convert detr_r50 -o out/detr_r50 $(ARGS)
+
+test: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto $(ARGS)
+
+lint: $(VENV)/.dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy edgeexport models calib_data
+	$(VENV)/bin/lint-imports
+
+# Full-size models, which are downloaded. Those that need reference data take ARGS="--shared FOLDER".
+check: $(VENV)/.dev
+	$(PYTHON) -m pytest -q checks --durations 10 $(ARGS)
+
+benchmark: $(VENV)/.runtime
+	$(PYTHON) -m benchmarks.recipes $(ARGS)
+
+# ARGS="FLOAT.onnx CALIB COCO --judge JUDGE.py"
+benchmark-peers: $(VENV)/.runtime
+	$(PYTHON) -m benchmarks.peers $(ARGS)
+
+$(PYTHON):
+	python3 -m venv $(VENV)
+
+$(VENV)/.runtime: pyproject.toml constraints.txt | $(PYTHON)
+	$(INSTALL) torch
+	$(INSTALL) --editable .
+	touch $@
+
+# Qualcomm's compiler is published for few platforms; without it, its tests are skipped.
+$(VENV)/.dev: $(VENV)/.runtime
+	$(INSTALL) --editable '.[dev]'
+	-$(INSTALL) --editable '.[qnn]'
+	touch $@

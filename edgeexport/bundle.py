@@ -1,0 +1,163 @@
+"""The folder that `convert` writes and the other commands read. Opening one runs no code from it."""
+
+import contextlib
+import errno
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from edgeexport import staging
+from edgeexport.capture.onnx_file import load_onnx, ports_of
+from edgeexport.data.dataset import Loader, settle_inputs
+from edgeexport.data.inputs import Port
+from edgeexport.data.sample import Record
+from edgeexport.errors import UserError, first_line
+from edgeexport.npu.program import Program
+from edgeexport.npu.qdq import read_qdq
+from edgeexport.npu.target import Target, builtin_targets
+from edgeexport.recipe import Recipe
+from edgeexport.recipe_file import load_recipe, save_recipe
+from edgeexport.settings import write_yaml
+
+if TYPE_CHECKING:
+    from edgeexport.report.report import Report
+
+MODEL, FLOAT, SOURCE = "model.onnx", "float.onnx", "source.onnx"
+RECIPE, SPLIT, TARGET = "recipe.yaml", "split.json", "target.yaml"
+PARTS, RIG, SAMPLES = "parts", "rig", "samples"
+OURS = {
+    *(MODEL, FLOAT, SOURCE, RECIPE, SPLIT, TARGET, PARTS, RIG, SAMPLES, "report.json", "report.html"),
+    *(f"{name}.data" for name in (MODEL, FLOAT, SOURCE)),
+}
+_DISK_ERRORS = (
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.EFBIG,
+    errno.EACCES,
+    errno.EROFS,
+    errno.ENOTDIR,
+    errno.EEXIST,
+)
+
+
+def is_bundle(path: Path) -> bool:
+    return all((path / name).is_file() for name in (MODEL, RECIPE, SPLIT))
+
+
+class Bundle:
+    """A bundle on disk, wherever it has been moved to."""
+
+    def __init__(
+        self, location: "str | os.PathLike[str] | Report", settings: Mapping[str, Any] | None = None
+    ) -> None:
+        self.path = Path(getattr(location, "bundle", location))  # type: ignore[arg-type]
+        if not is_bundle(self.path):
+            missing = [name for name in (MODEL, RECIPE, SPLIT) if not (self.path / name).is_file()]
+            found = f"lacks {', '.join(missing)}" if self.path.is_dir() else "is not a folder"
+            raise UserError(f"{self.path} is not a bundle: it {found}. Give a folder that `convert` wrote.")
+        self.recipe = load_recipe(self.path / RECIPE, settings)
+        for name, spec in self.recipe.inputs.items():
+            if spec.shape is None:
+                raise UserError(f"{self.path / RECIPE} lacks inputs.{name}.shape. Convert the model again.")
+
+    def loader(self, first: Record | None = None) -> Loader:
+        """A bundle that was calibrated on arrays takes pictures too, with inferred preprocessing."""
+        ports = {name: Port(spec.shape, spec.dtype) for name, spec in self.recipe.inputs.items()}
+        return Loader(settle_inputs(self.recipe, ports, first))
+
+    def program(self) -> Program:
+        """`model.onnx` as it lies on disk."""
+        model = load_onnx(self.path / MODEL)
+        found = {name: port.shape for name, port in ports_of(model.graph).items()}
+        expected = {name: x.shape for name, x in self.recipe.inputs.items() if not self.recipe.rig.get(name)}
+        outputs = [value.name for value in model.graph.outputs]
+        if found != expected or outputs != list(self.recipe.outputs):
+            raise UserError(
+                f"{self.path / MODEL} takes {found} and returns {outputs}, but the bundle's recipe describes "
+                f"{expected} and {list(self.recipe.outputs)}. Convert the model again."
+            )
+        return read_qdq(model)
+
+    def held_out(self) -> list[str]:
+        """The names of the samples that calibration did not see."""
+        try:
+            return [str(name) for name in json.loads((self.path / SPLIT).read_bytes())["held_out"]]
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{self.path / SPLIT} is damaged: {first_line(error)} Give --data.") from None
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A bundle in the making."""
+
+    path: Path  # where its files are written
+    scratch: Path  # for files that are not kept
+    destination: Path
+
+    def write_split(self, calibration: Sequence[Record], held_out: Sequence[Record]) -> None:
+        names = {"calibration": [r.name for r in calibration], "held_out": [r.name for r in held_out]}
+        (self.path / SPLIT).write_text(json.dumps(names, indent=1) + "\n")
+
+    def write_recipe(self, recipe: Recipe, target: Target) -> None:
+        """Write the recipe, and copy in the small files without which the bundle could not be run."""
+        rig = dict(recipe.rig)
+        for index, (name, file) in enumerate(recipe.rig.items()):
+            if file is not None:
+                (self.path / RIG).mkdir(exist_ok=True)
+                rig[name] = str(shutil.copyfile(file, self.path / RIG / f"{index}{Path(file).suffix}"))
+        recipe = recipe.model_copy(update={"rig": rig})
+        if recipe.target not in builtin_targets():
+            write_yaml(self.path / TARGET, target.model_dump(mode="json", exclude={"marks"}))
+            recipe.target = str(self.path / TARGET)
+        save_recipe(recipe, self.path / RECIPE, self._relocate)
+
+    def _relocate(self, text: str) -> str:
+        """Paths inside the bundle are relative. What the recipe needs of the bundle that it replaces stays."""
+        path = Path(text)
+        if path.is_relative_to(self.destination):
+            kept = self.path / path.relative_to(self.destination)
+            if path.relative_to(self.destination).parts[:1] == (SAMPLES,) and not kept.exists():
+                staging.link(path, kept)
+            path = kept
+        return path.relative_to(self.path).as_posix() if path.is_relative_to(self.path) else text
+
+
+@contextlib.contextmanager
+def writing(location: str | os.PathLike[str]) -> Iterator[Draft]:
+    """A draft that becomes the bundle at `location` when the block ends, and vanishes if it raises."""
+    destination = Path(location).expanduser().resolve()
+    try:
+        _check_destination(destination)
+        with staging.workspace(destination) as scratch:
+            draft = Draft(scratch / "bundle", scratch, destination)
+            draft.path.mkdir()
+            yield draft
+            _check_destination(destination)
+            for entry in destination.glob("*"):
+                if entry.name not in OURS:  # what the user has put beside an earlier bundle
+                    staging.link(entry, draft.path / entry.name)
+            staging.publish(draft.path, destination)
+    except OSError as error:
+        if error.errno not in _DISK_ERRORS:
+            raise
+        raise UserError(
+            f"Cannot write the bundle {location}: {error.strerror}. Free some space or choose another "
+            "folder. Nothing there has changed."
+        ) from error
+
+
+def _check_destination(path: Path) -> None:
+    if path.exists() and not (path.is_dir() and (is_bundle(path) or not any(path.iterdir()))):
+        raise UserError(
+            f"{path} exists and is not a bundle, so it is left as it is. Give a new or empty folder, or an "
+            "earlier bundle to replace."
+        )
+    if Path.cwd().is_relative_to(path) or os.path.ismount(path):
+        raise UserError(
+            f"A bundle replaces its folder whole, but {path} is the working directory or a mount point. "
+            f"Give a folder inside it, such as {path / 'bundle'}."
+        )

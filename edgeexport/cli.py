@@ -1,0 +1,255 @@
+"""The command line. Each command imports what it needs, so that `--help` answers at once."""
+
+import json
+import re
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from edgeexport.errors import UserError
+
+MISSED_GOAL, BAD_INPUT, BUG, INTERRUPTED = 1, 2, 3, 130
+PATH = click.Path(path_type=Path)
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        """Turn every way of failing into its exit code."""
+        try:
+            return super().invoke(context)
+        except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
+            raise
+        except KeyboardInterrupt:
+            code, message = INTERRUPTED, "Interrupted."
+        except UserError as error:
+            code, message = BAD_INPUT, f"Error: {error}"
+        except MemoryError:
+            code, message = BAD_INPUT, "Error: out of memory. Use a smaller input shape, or a larger machine."
+        except Exception as error:
+            if isinstance(error, OSError) and error.errno is not None:
+                code, message = BAD_INPUT, f"Error: {error.filename or 'writing a file'}: {error.strerror}."
+            else:
+                code, message = (
+                    BUG,
+                    f"{traceback.format_exc()}\nThis is a bug in edgeexport. Please report it.",
+                )
+        click.echo(message, err=True)
+        context.exit(code)
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
+@click.version_option(package_name="edgeexport")
+def cli() -> None:
+    """Take a trained perception model to an edge NPU.
+
+    \b
+    SOURCE is a built-in recipe, a recipe file, model.onnx, model.pt2 or file.py:factory.
+    Exit codes: 0 done, 1 a goal was missed, 2 bad input, 3 a bug in edgeexport.
+    """
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that unfinished files are removed
+    sys.path.append(str(Path.cwd()))  # for package.module:factory
+    cli(prog_name="edgeexport")
+
+
+def _parse_shapes(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> dict:
+    shapes: dict[str | int, tuple[int, ...]] = {}
+    for position, text in enumerate(texts):
+        match = re.fullmatch(r"(?:(.+)[=:])?\s*[\[(]?([0-9]+(?:\s*[,x]\s*[0-9]+)*)[\])]?", text)
+        if match is None:
+            raise click.BadParameter(
+                f"expected sizes such as 1,3,224,224 or image=1x3x224x224, found '{text}'"
+            )
+        shapes[match[1] or position] = tuple(int(size) for size in re.split("[,x]", match[2]))
+    return shapes
+
+
+def _parse_settings(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> dict:
+    from edgeexport.recipe_file import parse_assignments
+
+    return parse_assignments(texts)
+
+
+_weights = click.option("--weights", metavar="PATH", help="A safetensors or .pth file, or hf://owner/name.")
+_set = click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="KEY.PATH=VALUE",
+    callback=_parse_settings,
+    help="Any recipe setting. May be repeated.",
+)
+
+
+def _recipe_options(command: Callable[..., None]) -> Callable[..., None]:
+    options = [
+        click.option("--target", metavar="NAME|FILE", help="The chip. [default: j6m]"),
+        click.option("--calib", "samples", type=PATH, help="Calibration data. [default: built-in photos]"),
+        click.option(
+            "--samples",
+            "calibration_samples",
+            type=int,
+            help="The most samples to calibrate on. [default: 32]",
+        ),
+        _weights,
+        click.option("--precision", metavar="MODE", help="auto, int8, int16, grid16 or top:K."),
+        click.option(
+            "--max-latency", type=float, metavar="MS", help="The most accurate plan within this time."
+        ),
+        click.option(
+            "--shape",
+            multiple=True,
+            metavar="[NAME=]1,3,H,W",
+            callback=_parse_shapes,
+            help="An input's shape. May be repeated.",
+        ),
+        click.option(
+            "--device", metavar="DEVICE", help="Where calibration runs: cpu or cuda. [default: cpu]"
+        ),
+        _set,
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def _write(file: Path, text: str) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(text, encoding="utf-8", newline="")
+
+
+@cli.command()
+@click.argument("source")
+@click.option("-o", "--out", type=PATH, required=True, help="The bundle's folder.")
+@_recipe_options
+def convert(source: str, out: Path, samples: Path | None, **options: Any) -> None:
+    """Convert a model, check it, and write a bundle."""
+    from edgeexport.pipeline.convert import convert
+    from edgeexport.report import terminal
+
+    report = convert(source, samples, out, **options)
+    click.echo(terminal.summary(report))
+    sys.exit(0 if report.passed else MISSED_GOAL)
+
+
+@cli.command()
+@click.argument("bundle", type=PATH)
+@click.option("--data", type=PATH, help="Samples, with or without labels. [default: the held-out ones]")
+@click.option("--source", metavar="SOURCE", help="The model to compare with. [default: source.onnx]")
+@_weights
+@click.option("--backend", type=click.Choice(["emulator", "qnn"]), default="emulator", show_default=True)
+@click.option("--junit", type=PATH, help="Also write the result as JUnit XML to this file.")
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+@_set
+def check(bundle: Path, data: Path | None, junit: Path | None, as_json: bool, **options: Any) -> None:
+    """Check a bundle on the emulated NPU against its source model."""
+    from edgeexport.pipeline.check import check
+    from edgeexport.report import exports, terminal
+
+    report = check(bundle, data, **options)
+    click.echo(json.dumps(report.to_json(), indent=1) if as_json else terminal.summary(report))
+    if junit is not None:
+        _write(junit, exports.junit(report))
+    sys.exit(0 if report.passed else MISSED_GOAL)
+
+
+@cli.command()
+@click.argument("source")
+@click.argument("other", required=False)
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+@click.option(
+    "--csv",
+    type=PATH,
+    is_flag=False,
+    flag_value="-",
+    metavar="[FILE]",
+    help="Every op as CSV, printed or to FILE.",
+)
+@click.option("--all", "all_ops", is_flag=True, help="List every op, not only the slowest.")
+@click.option("--no-rewrite", is_flag=True, help="Only fold constants: the model as it was written.")
+@_recipe_options
+def benchmark(
+    source: str,
+    other: str | None,
+    as_json: bool,
+    csv: Path | None,
+    all_ops: bool,
+    no_rewrite: bool,
+    **options: Any,
+) -> None:
+    """Estimate latency per op, for a SOURCE or a bundle, or compare two.
+
+    A float model is priced under grid16 by default, which needs no data. A QDQ file is priced as it is.
+    """
+    from edgeexport.pipeline.benchmark import benchmark
+    from edgeexport.report import exports, terminal
+
+    prints_csv = csv == Path("-")
+    if as_json and prints_csv:
+        raise UserError("--json and --csv both print. Give --csv a file.")
+    reports = [benchmark(model, rewrite=not no_rewrite, **options) for model in (source, other) if model]
+    if csv is not None and not prints_csv:
+        _write(csv, exports.csv_table(*reports))
+    if prints_csv:
+        click.echo(exports.csv_table(*reports), nl=False)
+    elif as_json:
+        click.echo(json.dumps(exports.comparison_json(*reports) if other else reports[0].to_json(), indent=1))
+    elif other:
+        click.echo(terminal.comparison(*reports))
+    else:
+        click.echo(terminal.op_table(reports[0], None) if all_ops else terminal.op_table(reports[0]))
+    sys.exit(0 if all(report.fast_enough for report in reports) else MISSED_GOAL)
+
+
+@cli.command()
+@click.argument("bundle", type=PATH)
+@click.argument("data", type=PATH)
+@click.option("-o", "--out", type=PATH, required=True, help="The folder for one .npz a sample.")
+@click.option("--draw", is_flag=True, help="Also draw the results on each picture.")
+@click.option("--dump", is_flag=True, help="Also save every tensor's integers, as test vectors.")
+def run(bundle: Path, data: Path, out: Path, draw: bool, dump: bool) -> None:
+    """Run a bundle on the emulated NPU."""
+    from edgeexport.pipeline.run import run
+
+    files = run(bundle, data, out, draw=draw, dump=dump)
+    click.echo(f"Wrote the outputs of {len(files)} sample{'' if len(files) == 1 else 's'} to {out}")
+
+
+@cli.command()
+@click.argument("timings", type=PATH)
+@click.option(
+    "--target", default="j6m", show_default=True, metavar="NAME|FILE", help="The target to start from."
+)
+@click.option("-o", "--out", type=PATH, required=True, help="The target file to write.")
+def fit(timings: Path, target: str, out: Path) -> None:
+    """Fit a target's rates to a CSV of times measured on your board."""
+    from edgeexport.npu.fit import fit_board
+    from edgeexport.npu.timings import read_timings
+    from edgeexport.pipeline.benchmark import benchmark
+
+    rows = read_timings(timings)
+    estimates = [benchmark(row.model, target=target, precision=row.precision).estimate for row in rows]
+    click.echo(fit_board(rows, estimates, target, out).table())
+
+
+@cli.command("list")
+def list_builtins() -> None:
+    """List the built-in recipes and targets."""
+    from edgeexport.npu.target import builtin_targets, load_target
+    from edgeexport.recipe_file import builtin_recipes
+
+    click.echo("Recipes")
+    for name, path in builtin_recipes().items():
+        click.echo(f"  {name:<12}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
+    click.echo("Targets")
+    for name in builtin_targets():
+        click.echo(f"  {name:<12}{load_target(name).description}")

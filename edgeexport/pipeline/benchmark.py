@@ -1,0 +1,105 @@
+"""Placement and estimated latency, without data where the precision allows."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Unpack
+
+from edgeexport.bundle import RECIPE, SOURCE, Bundle
+from edgeexport.capture.load import capture
+from edgeexport.capture.onnx_file import OnnxSource
+from edgeexport.data.dataset import split
+from edgeexport.npu.latency import estimate
+from edgeexport.npu.program import Program
+from edgeexport.npu.qdq import is_quantized, read_qdq
+from edgeexport.npu.target import Target, load_target
+from edgeexport.pipeline.job import Data, Job, Model, Options, open_job
+from edgeexport.progress import note
+from edgeexport.quantize import data_free_widths
+from edgeexport.report.report import Report
+from edgeexport.rewrite import rewrite as rewrite_graph
+
+DATA_FREE = ("int8", "int16", "grid16")
+
+
+def benchmark(
+    model: "Model | Report", samples: Data | None = None, *, rewrite: bool = True, **options: Unpack[Options]
+) -> Report:
+    """Price a model, a bundle or any tool's QDQ file. A float model is priced under grid16 unless told."""
+    if isinstance(model, Report) or (isinstance(model, str | os.PathLike) and Path(model).is_dir()):
+        return _of_bundle(Bundle(model), samples, rewrite, options)
+    job = open_job(model, options)
+    asked = options.get("precision") or (options.get("settings") or {}).get("precision")
+    if isinstance(job.source, OnnxSource) and is_quantized(job.source.model):
+        if asked:
+            note(f"{job.name} is quantized already, so it is priced as it is and not as {asked}.")
+        graph = job.source.model
+        if any(port.shape is None or None in port.shape for port in job.source.ports.values()):
+            graph = job.source.capture(_example(job, samples))
+        return _as_stored(job.name, read_qdq(graph), job.target, job.recipe.max_latency)
+    if job.recipe.precision == "auto" and not asked and job.recipe.max_latency is None:
+        job.recipe.precision = "grid16"
+    return _of_float_model(job, samples, rewrite)
+
+
+def _of_bundle(bundle: Bundle, samples: Data | None, rewrite: bool, options: Options) -> Report:
+    """The bundle's own plan, unless the options ask for another: that starts again from its source."""
+    name = bundle.path.resolve().name
+    if rewrite and not options.get("precision") and not options.get("settings"):
+        target = load_target(os.fspath(options.get("target") or bundle.recipe.target))
+        return _as_stored(name, bundle.program(), target, options.get("max_latency"))
+    settings = {"model": bundle.path / SOURCE, "weights": None, "args": {}, "swaps": {}}
+    again: Options = {**options, "settings": {**settings, **(options.get("settings") or {})}}
+    report = benchmark(bundle.path / RECIPE, samples, rewrite=rewrite, **again)
+    report.model = name
+    return report
+
+
+def _as_stored(name: str, program: Program, target: Target, max_latency: float | None) -> Report:
+    cost = estimate(program.model.graph, program.widths, target)
+    return Report(
+        model=name, estimate=cost, target=target.name, precision="as stored", max_latency=max_latency
+    )
+
+
+def _example(job: Job, samples: Data | None) -> dict:
+    """Inputs to trace with. Data is needed only to tell shapes that nothing else gives."""
+    recipe = job.recipe
+    settled = recipe.inputs and all(spec.shape is not None for spec in recipe.inputs.values())
+    if samples is None and (recipe.calibration.data is None or settled):
+        return job.settle(None).random_inputs(recipe.seed)
+    with tempfile.TemporaryDirectory() as scratch:
+        first = job.calibration_data(samples, Path(scratch, "live"), Path(scratch))[0]
+        return job.settle(first).load(first).inputs
+
+
+def _of_float_model(job: Job, samples: Data | None, rewrite: bool) -> Report:
+    notes = []
+    if job.recipe.precision in DATA_FREE:
+        example = _example(job, samples)
+        rewritten = rewrite_graph(
+            capture(job.source, example), job.target, job.recipe, [], fold_only=not rewrite
+        )
+        graph, widths = rewritten.model.graph, data_free_widths(rewritten.model, job.target, job.recipe)
+    else:
+        from edgeexport.pipeline.convert import capture_job, rewrite_and_quantize
+
+        with tempfile.TemporaryDirectory() as scratch:
+            records = job.calibration_data(samples, Path(scratch, "live"), Path(scratch))
+            calibration, _ = split(records, job.recipe.calibration.samples)
+            captured = capture_job(job, calibration)
+            rewritten, _, quantized = rewrite_and_quantize(
+                captured, calibration, job.target, job.recipe, fold_only=not rewrite
+            )
+        graph, widths = quantized.program.model.graph, quantized.program.widths
+        notes = [*captured.notes, *quantized.notes]
+    return Report(
+        model=job.name,
+        estimate=estimate(graph, widths, job.target),
+        target=job.target.name,
+        precision=job.recipe.precision,
+        rewrites=rewritten.log.to_json(),
+        advice=rewritten.advice,
+        notes=notes,
+        max_latency=job.recipe.max_latency,
+    )

@@ -1,0 +1,117 @@
+"""The gate: a bundle's files as they lie on disk, against the source model."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+from edgeexport.bundle import FLOAT, MODEL, SOURCE, Bundle
+from edgeexport.capture.load import open_source
+from edgeexport.capture.onnx_file import OnnxSource, load_onnx
+from edgeexport.capture.source import Source
+from edgeexport.data.sample import Record
+from edgeexport.errors import UserError
+from edgeexport.graph import Arrays
+from edgeexport.npu.latency import estimate
+from edgeexport.npu.target import Target, load_target
+from edgeexport.pipeline.job import Data, Location, Model, given_data, recipe_data
+from edgeexport.recipe import Recipe
+from edgeexport.recipe_file import load_recipe
+from edgeexport.report.report import Report
+from edgeexport.verify import Judge
+from edgeexport.verify.check import check_export
+
+
+def check(
+    bundle: Location | Report,
+    data: Data | None = None,
+    *,
+    source: "Model | None" = None,
+    weights: Location | None = None,
+    backend: Literal["emulator", "qnn"] = "emulator",
+    settings: dict[str, Any] | None = None,
+) -> Report:
+    """Check a bundle on `data`, by default its held-out samples, against `source`, by default `source.onnx`.
+
+    `settings` changes the goals for this check, as in `{"accuracy.agreement": 98}`. The bundle is only read.
+    """
+    opened = Bundle(bundle, settings)
+    recipe, target, program = opened.recipe, load_target(opened.recipe.target), opened.program()
+    float_model = load_onnx(opened.path / FLOAT)
+    reference = _reference(opened, source, weights)
+    with tempfile.TemporaryDirectory() as scratch:
+        records = (
+            _held_out(opened, Path(scratch)) if data is None else given_data(data, recipe, Path(scratch))
+        )
+        loader = opened.loader(records[0])
+        result = check_export(
+            loader.samples(records),
+            lambda sample: reference.run(sample.inputs),
+            float_model,
+            program,
+            target,
+            Judge(recipe.outputs, recipe.accuracy, float_model.graph),
+            reference_name=reference.description,
+            feed=lambda sample: loader.for_bundle(sample.inputs),
+            backend=_backend(backend, opened, target),
+            backend_name=backend,
+            float_file=opened.path / FLOAT,
+        )
+    on_builtin = data is None and recipe.calibration.data is None
+    return Report(
+        model=opened.path.resolve().name,
+        estimate=estimate(program.model.graph, program.widths, target),
+        target=target.name,
+        precision=recipe.precision,
+        notes=["Checked on the built-in photos. Give your own data with --data."] if on_builtin else [],
+        check=result,
+        max_latency=recipe.max_latency,
+        bundle=opened.path,
+    )
+
+
+def _reference(bundle: Bundle, source: "Model | None", weights: Location | None) -> Source:
+    if source is None:
+        if weights is not None:
+            raise UserError("--weights belongs to a source model. Name that with --source.")
+        return OnnxSource(bundle.path / SOURCE, bundle.recipe.outputs)
+    if isinstance(source, str | os.PathLike):
+        module, recipe = None, load_recipe(source)
+    else:
+        module, recipe = source, Recipe(model=type(source).__name__)
+    if recipe.model == bundle.recipe.model:  # the same factory, called as the conversion called it
+        unset = {"weights", "args", "seed"} - recipe.model_fields_set
+        recipe = recipe.model_copy(update={key: getattr(bundle.recipe, key) for key in unset})
+    recipe.outputs = bundle.recipe.outputs
+    recipe.weights = recipe.weights if weights is None else os.fspath(weights)
+    opened = open_source(recipe, module)
+    unknown = [name for name in bundle.recipe.inputs if name not in opened.ports]
+    if unknown:
+        raise UserError(
+            f"The bundle has the input '{unknown[0]}', but the source takes {', '.join(opened.ports)}. "
+            "Give the model that the bundle was converted from."
+        )
+    return opened
+
+
+def _held_out(bundle: Bundle, scratch: Path) -> list[Record]:
+    names, folder = bundle.held_out(), bundle.recipe.calibration.data
+    if not names:
+        raise UserError(f"{bundle.path} was calibrated on a single sample, so none is held out. Give --data.")
+    exists = folder is None or Path(folder).exists()
+    records = {record.name: record for record in recipe_data(bundle.recipe, scratch)} if exists else {}
+    for name in names:
+        if name not in records:
+            raise UserError(f"The held-out sample '{name}' is no longer in {folder}. Give data with --data.")
+    return [records[name] for name in names]
+
+
+def _backend(name: str, bundle: Bundle, target: Target) -> Callable[[Arrays], Arrays] | None:
+    if name == "emulator":
+        return None
+    if name != "qnn":
+        raise UserError(f"backend: expected emulator or qnn, found '{name}'.")
+    from edgeexport.npu.qnn import QnnBackend
+
+    return QnnBackend(load_onnx(bundle.path / MODEL), target).run

@@ -1,0 +1,143 @@
+"""From what the user gave to a recipe, a source model and data that fit each other."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
+
+from edgeexport import bundle
+from edgeexport.calib_data.photos import photo
+from edgeexport.capture.load import open_source
+from edgeexport.capture.source import Source
+from edgeexport.data.dataset import Loader, settle_inputs
+from edgeexport.data.files import find_records
+from edgeexport.data.inputs import input_names
+from edgeexport.data.live import spool
+from edgeexport.data.sample import Record
+from edgeexport.errors import UserError, suggest
+from edgeexport.npu.target import Target, load_target
+from edgeexport.progress import note
+from edgeexport.recipe import InputSpec, Recipe
+from edgeexport.recipe_file import load_recipe
+
+if TYPE_CHECKING:
+    from torch import nn
+
+Location: TypeAlias = str | os.PathLike[str]
+Model: TypeAlias = "Location | nn.Module"
+Data: TypeAlias = Location | Iterable[Any]
+Shapes: TypeAlias = Sequence[int] | Mapping[str | int, Sequence[int]]
+
+BUILTIN_NOTE = (
+    "Calibrated on the built-in photos. Give your own data with --calib for a result that holds on it."
+)
+
+
+class Options(TypedDict, total=False):
+    """What overrides the recipe. None leaves a setting as it is."""
+
+    target: Location | None
+    precision: str | None
+    weights: Location | None
+    max_latency: float | None
+    device: str | None
+    calibration_samples: int | None
+    shape: Shapes | None  # of the first input, or by input name or position
+    settings: Mapping[str, Any] | None  # anything else, by dotted key
+
+
+@dataclass
+class Job:
+    name: str  # of the model, for reports
+    recipe: Recipe
+    target: Target
+    source: Source
+    is_live: bool  # the model is the caller's module, which no recipe can name
+
+    def settle(self, first: Record | None) -> Loader:
+        """Fix every input's shape, type and preprocessing, with the help of the first sample."""
+        if first is not None and self.recipe.calibration.data is None:
+            # Without a path, the size of our own photos is not taken for the size that the model wants.
+            first = dataclasses.replace(first, name="The built-in photo set", path=None)
+        self.recipe = settle_inputs(self.recipe, self.source.ports, first)
+        return Loader(self.recipe)
+
+    def calibration_data(self, data: Data | None, folder: Path, scratch: Path) -> list[Record]:
+        """The given data, else the recipe's, else the built-in photos. Live samples are kept in `folder`."""
+        calibration = self.recipe.calibration
+        if isinstance(data, str | os.PathLike):
+            calibration.data = str(Path(data).expanduser().resolve())
+        elif data is not None:
+            spool(data, folder, input_names(self.recipe, self.source.ports), limit=2 * calibration.samples)
+            calibration.data = str(folder)
+        if calibration.data is None:
+            note("No data given: using the built-in photos.")
+        return recipe_data(self.recipe, scratch)
+
+
+def recipe_data(recipe: Recipe, scratch: Path) -> list[Record]:
+    """The data that a recipe names. The built-in photos are painted into `scratch`."""
+    if recipe.calibration.data is not None:
+        return find_records(Path(recipe.calibration.data))
+    folder = scratch / "photos"
+    folder.mkdir()
+    for index in range(math.ceil(recipe.calibration.samples * 4 / 3)):  # a quarter is held out
+        photo(index, recipe.seed).save(folder / f"photo_{index}.bmp")
+    return find_records(folder)
+
+
+def given_data(data: Data, recipe: Recipe, scratch: Path) -> list[Record]:
+    """All samples of a path or an iterable, for a recipe whose inputs are settled."""
+    if isinstance(data, str | os.PathLike):
+        return find_records(Path(data).expanduser())
+    spool(data, scratch / "live", [name for name in recipe.inputs if not recipe.rig.get(name)])
+    return find_records(scratch / "live")
+
+
+def open_job(model: Model, options: Options) -> Job:
+    for key in options.keys() - Options.__annotations__.keys():
+        raise UserError(f"Unknown option '{key}'.{suggest(key, Options.__annotations__)}")
+    settings = {
+        key.replace("calibration_", "calibration."): value
+        for key, value in options.items()
+        if value is not None and key not in ("shape", "settings")
+    }
+    settings = {**(options.get("settings") or {}), **settings}
+    if isinstance(model, str | os.PathLike):
+        name, module, recipe = Path(model).name, None, load_recipe(model, settings)
+    elif hasattr(model, "named_modules"):
+        name, module, recipe = type(model).__name__, model, load_recipe(bundle.SOURCE, settings)
+    else:
+        raise UserError(
+            f"Expected a torch.nn.Module, a path or a recipe's name, found {type(model).__name__}."
+        )
+    _check_device(recipe.device)
+    target = load_target(recipe.target)
+    job = Job(name, recipe, target, open_source(recipe, module), is_live=module is not None)
+    _apply_shapes(job, options.get("shape") or {})
+    return job
+
+
+def _check_device(device: str) -> None:
+    if device != "cpu":
+        import torch
+
+        if (torch.device(device).index or 0) >= torch.cuda.device_count():
+            raise UserError(
+                f"The device is {device}, but PyTorch sees {torch.cuda.device_count()} GPUs. Use --device cpu."
+            )
+
+
+def _apply_shapes(job: Job, shapes: Shapes) -> None:
+    names = input_names(job.recipe, job.source.ports)
+    for key, shape in (shapes if isinstance(shapes, Mapping) else {0: shapes}).items():
+        if isinstance(key, int) and key >= len(names):
+            raise UserError(f"--shape is given {key + 1} times, but the model takes only {', '.join(names)}.")
+        if not all(isinstance(size, int) and size > 0 for size in shape):
+            raise UserError(f"--shape: expected whole numbers above zero, found {list(shape)}.")
+        name = names[key] if isinstance(key, int) else key
+        spec = job.recipe.inputs.get(name, InputSpec())
+        job.recipe.inputs[name] = spec.model_copy(update={"shape": tuple(shape)})

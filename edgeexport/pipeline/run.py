@@ -1,0 +1,78 @@
+"""Inference over a data set, to files."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx_ir as ir
+
+from edgeexport.data.files import write_arrays
+from edgeexport.encoding import Encoding
+from edgeexport.errors import UserError
+from edgeexport.graph import Arrays
+from edgeexport.pipeline.job import Data, Location, given_data
+from edgeexport.progress import note, track
+from edgeexport.report import pictures
+from edgeexport.runtime import Runtime
+from edgeexport.verify import Judge
+
+if TYPE_CHECKING:
+    from edgeexport.report.report import Report
+
+
+def run(
+    bundle: "Location | Report", data: Data, out: Location, *, draw: bool = False, dump: bool = False
+) -> list[Path]:
+    """Write each sample's outputs to `out/NAME.npz`, and return those files.
+
+    `draw` adds `NAME.jpg` with the detections; `dump` adds every tensor's integers under `dump/`.
+    """
+    runtime, out = Runtime(bundle), Path(out).expanduser()
+    recipe = runtime.bundle.recipe
+    judge = Judge(recipe.outputs, recipe.accuracy, runtime.emulator.program.model.graph)
+    files, drawn, tensors = [], 0, _Dump()
+    with tempfile.TemporaryDirectory() as scratch:
+        records = given_data(data, recipe, Path(scratch))
+        if any(
+            record.path and record.path.parent.resolve() == (out / record.name).parent.resolve()
+            for record in records
+        ):
+            raise UserError(f"{out} holds the data, which the results could overwrite. Give another folder.")
+        loader = runtime.bundle.loader(records[0])
+        for sample in track(loader.samples(records), "Running on the emulated NPU"):
+            outputs = runtime.emulator.run(
+                loader.for_bundle(sample.inputs), tensors.observe if dump else None
+            )
+            files.append(out / f"{sample.name}.npz")
+            write_arrays(files[-1], outputs)
+            if dump:
+                write_arrays(out / "dump" / f"{sample.name}.npz", tensors.arrays)
+            picture = pictures.draw(sample, outputs, judge) if draw else None
+            if picture is not None:
+                picture.save(out / f"{sample.name}.jpg", quality=90)
+                drawn += 1
+    if dump:
+        (out / "dump" / "encodings.json").write_text(json.dumps(tensors.encodings, indent=1) + "\n")
+    if draw and not drawn:
+        note("Nothing was drawn: --draw needs image files as data.")
+    return files
+
+
+class _Dump:
+    """Test vectors for a board: the latest sample's tensors, and what their integers stand for."""
+
+    def __init__(self) -> None:
+        self.arrays: Arrays = {}
+        self.encodings: dict[str, dict[str, Any]] = {}
+
+    def observe(self, value: ir.Value, array: np.ndarray, encoding: Encoding | None) -> None:
+        self.arrays[str(value.name)] = array.copy()
+        if encoding is not None:
+            self.encodings[str(value.name)] = {
+                "dtype": array.dtype.name,
+                "scale": encoding.scale.tolist(),
+                "zero_point": encoding.zero_point.tolist(),
+                "axis": encoding.axis,
+            }
