@@ -1,14 +1,14 @@
 """A model cut into the graphs that the host and the NPU run in turn, and the wiring between them."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
-from edgeexport.graph import HOST, RIG, is_constant, shape
+from edgeexport.graph import HOST, RIG, is_constant, save, shape
 
 WIRING = "wiring.json"
 
@@ -44,8 +44,14 @@ def _sources(value: ir.Value | None, copied: set[ir.Node]) -> Iterator[ir.Value]
         yield value
 
 
-def _stages(graph: ir.Graph, copied: set[ir.Node], even: str) -> dict[ir.Node, tuple[int, str]]:
-    """Each node's earliest turn and its unit, if `even` has the even turns. The rig's turn is -1."""
+def turns(graph: ir.Graph, host: Container[ir.Node]) -> dict[ir.Node, tuple[int, str]]:
+    """Each node's earliest turn and its unit, as the NPU and the host alternate. The rig's turn is -1."""
+    orders = (_alternate(graph, host, even) for even in ("npu", "host"))
+    return min(orders, key=lambda stages: len({*stages.values()}))
+
+
+def _alternate(graph: ir.Graph, host: Container[ir.Node], even: str) -> dict[ir.Node, tuple[int, str]]:
+    copied = _copied(graph)
     stages: dict[ir.Node, tuple[int, str]] = {}
     for node in graph:
         if node in copied:
@@ -57,7 +63,7 @@ def _stages(graph: ir.Graph, copied: set[ir.Node], even: str) -> dict[ir.Node, t
         elif RIG in node.metadata_props:
             stages[node] = -1, "rig"
         else:
-            unit = "host" if HOST in node.metadata_props else "npu"
+            unit = "host" if node in host else "npu"
             turn = max([0, *(turn for turn, _ in earlier)])
             stages[node] = turn + ((turn % 2 == 0) != (unit == even)), unit
     return stages
@@ -67,7 +73,7 @@ def split(model: ir.Model) -> list[Part]:
     """The fewest parts that compute `model` when run in order. Tensors keep their names across parts."""
     graph = model.graph
     copied = _copied(graph)
-    stages = min((_stages(graph, copied, even) for even in ("npu", "host")), key=lambda s: len({*s.values()}))
+    stages = turns(graph, {node for node in graph if HOST in node.metadata_props})
     order = sorted({*stages.values()})
     inputs: dict[tuple[int, str], dict[ir.Value, None]] = {stage: {} for stage in order}  # ordered sets
     outputs: dict[tuple[int, str], dict[ir.Value, None]] = {stage: {} for stage in order}
@@ -112,7 +118,7 @@ def write_parts(model: ir.Model, folder: Path) -> bool:
     entries = []
     for index, part in enumerate(split(model)):
         graph, file = part.model.graph, f"{index}_{part.unit}.onnx"
-        ir.save(part.model, folder / file)
+        save(part.model, folder / file)
         entries.append(
             {
                 "file": file,

@@ -1,0 +1,138 @@
+"""What the NPU could run but should not: arithmetic that does not survive quantization, and decoding."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import onnx_ir as ir
+
+from edgeexport.graph import GRID, HOST, constant, is_constant, is_float, operand, shape
+from edgeexport.npu.latency import estimate
+from edgeexport.npu.parts import turns
+from edgeexport.npu.placement import place
+from edgeexport.npu.presets import preset_widths
+from edgeexport.ops import Kind, lookup
+from edgeexport.rewrite.engine import Engine
+from edgeexport.rewrite.evaluate import reads
+from edgeexport.rewrite.logits import MOVES
+from edgeexport.rewrite.match import made_by
+from edgeexport.rewrite.rig import functions_of
+
+HUGE = 1e30  # stands for infinity, and leaves no integer for any other number in its tensor
+MAX_TURNS_PRICED = 8  # each costs an estimate of the whole graph
+HOMOGENEOUS = 4  # the longest vector that geometry multiplies by a matrix
+
+
+def _mark(engine: Engine, nodes: Iterable[ir.Node], name: str, reason: str) -> None:
+    fresh = [node for node in nodes if HOST not in node.metadata_props]
+    for node in fresh:
+        node.metadata_props[HOST] = reason
+    if fresh:
+        engine.log.record(name, f"left to the host: {reason}", True, None, 0.0)
+
+
+def _ancestors(values: Iterable[ir.Value], follows: Callable[[ir.Value], bool]) -> set[ir.Node]:
+    found: set[ir.Node] = set()
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        if (node := value.producer()) is not None and node not in found and follows(value):
+            found.add(node)
+            pending += reads(node)
+    return found
+
+
+def index_grids(engine: Engine) -> None:
+    """A grid made from indices is computed in float and quantized once, so it hits the cells' centres."""
+    grids = [
+        operand(node, 1)
+        for node in engine.graph
+        if node.op_type == "GridSample" and GRID in node.metadata_props
+    ]
+    for node in _ancestors(grids, is_float):
+        node.metadata_props.setdefault(HOST, "it turns selected indices into an exact sampling grid")
+
+
+def _is_layer(node: ir.Node) -> bool:
+    """Whether it works on features: a sampler, a norm, or a product of more than coordinates."""
+    op = lookup(node)
+    if op is not None and node.op_type in ("MatMul", "Gemm"):
+        return shape(node.inputs[0])[-1] > HOMOGENEOUS
+    return op is not None and op.kind in (Kind.MATRIX, Kind.SAMPLE, Kind.NORMALIZE)
+
+
+def projections(engine: Engine) -> None:
+    """A perspective division of inputs spans more than 16 bits hold, once a point lies behind the lens.
+
+    Inputs come from the host anyway, so the geometry that needs nothing else runs there, ahead of the NPU.
+    """
+    graph = engine.graph
+    grids = [operand(node, 1) for node in graph if node.op_type == "GridSample"]
+    geometry = _ancestors(grids, is_float).intersection(
+        functions_of(graph, graph.inputs, lambda n: not _is_layer(n))
+    )
+    divisors = [
+        operand(node, -1)
+        for node in geometry
+        if node.op_type in ("Div", "Reciprocal") and HOST not in node.metadata_props
+    ]
+    # Normalizing an image divides too, but its result reaches the grid only through a layer.
+    direct = _ancestors(grids, lambda value: not made_by(value, "Conv", "Gemm", "GridSample"))
+    divisors = [x for x in divisors if not is_constant(x) and any(node in direct for node in x.consumers())]
+    sources = {x for node in _ancestors(divisors, lambda _: True) for x in reads(node) if x.is_graph_input()}
+    if not sources:
+        return
+    sources.update(x for x in graph.inputs if x.name in engine.recipe.rig)
+    nodes = functions_of(graph, sources, lambda node: not _is_layer(node))
+    _mark(engine, nodes, "host_projection", "a projection needs float, as it divides by the depth")
+    names = ", ".join(f"'{x.name}'" for x in graph.inputs if x in sources and x.name not in engine.recipe.rig)
+    engine.advice.append(
+        f"The host projects points by {names} for every frame. "
+        "List the inputs that rarely change under the recipe's `rig`, and it does so only when they change."
+    )
+
+
+def infinite_outputs(engine: Engine) -> None:
+    """An output that holds infinities by design gets them in float."""
+    last_steps = _ancestors(
+        engine.graph.outputs, lambda value: bool(made_by(value, "Add", "Where", "Concat", *MOVES))
+    )
+    infinite: set[ir.Node] = set()
+    for node in engine.graph:
+        if node in last_steps and any(x.producer() in infinite or _is_huge(x) for x in reads(node)):
+            infinite.add(node)
+    _mark(engine, infinite, "host_infinities", "it writes infinite or nearly infinite values into an output")
+
+
+def _is_huge(value: ir.Value) -> bool:
+    array = constant(value) if is_float(value) else None
+    return array is not None and float(np.abs(array).max(initial=0)) >= HUGE
+
+
+def decoding(engine: Engine) -> None:
+    """Spare the NPU a turn that holds no layer, such as the gathers and the scaling after a final top-k."""
+    graph, target = engine.graph, engine.target
+    by_turn = defaultdict(list)
+    for node, (turn, unit) in turns(graph, place(graph, target)).items():
+        if unit == "npu":
+            by_turn[turn].append(node)
+    light = [by_turn[turn] for turn in sorted(by_turn)[1:] if not any(map(_is_layer, by_turn[turn]))]
+
+    def latency() -> float:
+        return estimate(graph, preset_widths(graph, target, "grid16"), target).latency_ms
+
+    for nodes in light[-MAX_TURNS_PRICED:]:
+        before = latency()
+        for node in nodes:
+            node.metadata_props[HOST] = "on trial"
+        # The estimate has no term for starting the NPU once more, so that counts as a crossing.
+        pays = latency() < before + target.host.crossing_ms
+        for node in nodes:
+            del node.metadata_props[HOST]
+        if pays:
+            _mark(
+                engine,
+                nodes,
+                "host_decoding",
+                "it follows host work and is not worth another trip to the NPU",
+            )
