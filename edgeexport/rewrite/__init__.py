@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from edgeexport.errors import UserError
-from edgeexport.graph import Arrays, origin
+from edgeexport.graph import Arrays
 from edgeexport.npu.target import Target
 from edgeexport.recipe import Recipe
-from edgeexport.rewrite import families
-from edgeexport.rewrite.engine import Engine
+from edgeexport.rewrite import families, rig
+from edgeexport.rewrite.engine import Engine, describe
 from edgeexport.rewrite.evaluate import is_static
 from edgeexport.rewrite.log import Log
 from edgeexport.rewrite.rule import Stage
@@ -28,6 +28,7 @@ def rewrite(
 ) -> Rewritten:
     """Rewrite a copy of `model`, verifying each firing on the first of `feeds`, if there is one."""
     engine = Engine(model.clone(), target, recipe, feeds[0] if len(feeds) else None)
+    rig.fix_inputs(engine)
     for stage in Stage:
         engine.run([rule for rule in families.RULES if rule.stage <= stage])
         if stage is Stage.FOLD:
@@ -43,10 +44,8 @@ def rewrite(
 def _require_static_shapes(graph: ir.Graph) -> None:
     for node in graph:
         if not all(map(is_static, node.outputs)):
-            where = origin(node)
-            place = ", ".join(filter(None, (f"node '{node.name}'", where.module, where.source)))
             raise UserError(
-                f"{node.op_type} ({place}): expected a result of fixed shape, found one whose shape is "
+                f"{describe(node)}: expected a result of fixed shape, found one whose shape is "
                 "unknown or depends on the data. Use a mask or a top-k of fixed size instead, or replace "
                 "the module through the recipe's `swaps`."
             )

@@ -36,9 +36,10 @@ LARGEST_REGION = 12
 PRECISION = 2e-5  # passes constants rounded to five digits; the two GELUs differ by ten times more
 
 # Dense where activations bend, and geometric to expose an epsilon near zero or a clamp far out.
+# At the first two points every activation has straightened out, which gives its factor and slope.
 _FAR = np.geomspace(1e-9, 1e6, 46)
 X = (
-    np.concatenate([[1, -1, 0], np.arange(-128, 128) / 16 + 1 / 32, _FAR, -_FAR])
+    np.concatenate([[32, -32, 0], np.arange(-128, 128) / 16 + 1 / 32, _FAR, -_FAR])
     .astype(np.float32)
     .astype(float)
 )
@@ -91,8 +92,7 @@ def fuse_activation(node: ir.Node, b: Draft) -> Replacement:
             continue
         for activation in (*ACTIVATIONS, *_leaky(float(-y[1] / y[0]))):
             # A factor is allowed, since the last one of the spelling may be merged with another.
-            factor = y[0] / activation.values[0]
-            factor = 1.0 if abs(factor - 1) < PRECISION / 2 else float(factor)
+            factor = float(f"{y[0] / activation.values[0]:.7g}")
             shorter = activation.nodes + (factor != 1) < len(region)
             if shorter and (np.abs(y / factor - activation.values) <= PRECISION * activation.leeway).all():
                 result = activation.draft(b, x)

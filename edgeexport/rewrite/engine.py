@@ -4,8 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
+from edgeexport.errors import UserError, first_line
 from edgeexport.graph import MODULE, SOURCE, Arrays, Builder, is_constant, origin
 from edgeexport.npu.latency import node_ms
 from edgeexport.npu.target import Target
@@ -18,6 +20,8 @@ from edgeexport.rewrite.trace import Trace
 
 Changes = Mapping[ir.Value, ir.Value]
 
+FAILED = "verification failed"
+READ_NO_DATA = ("Shape", "Size", "CastLike")
 FIRINGS_PER_NODE = 100  # no graph needs this many; only rules that undo each other get there
 
 
@@ -83,7 +87,7 @@ class Engine:
     def _visit(self, node: ir.Node, rules: Sequence[Rule]) -> list[ir.Node]:
         """Fire the first rule that can, and return the nodes that deserve another look."""
         if not all(map(is_static, node.outputs)):
-            infer(node)
+            _infer_source_node(node)
         static = _is_static(node)
         for rule in rules:
             key = (rule.name, node)
@@ -92,7 +96,7 @@ class Engine:
             draft = self.draft()
             self._declined.pop(key, None)
             try:
-                if changes := _changes(node, rule.apply(node, draft)):
+                if changes := _changes(node, _drafted(rule, node, draft)):
                     return [node, *self.fire(rule, node, draft, changes)]
             except (Decline, CannotRun) as reason:
                 self._declined[key] = str(reason)
@@ -110,7 +114,7 @@ class Engine:
         error = self._error(changes) if rule.stage is not Stage.FOLD or new else None
         if error is not None and not error <= rule.tolerance:
             self._failed.add((rule.name, anchor))
-            raise Decline(f"verification failed: relative error {error:.1e}, above {rule.tolerance:.0e}")
+            raise Decline(f"{FAILED}: relative error {error:.1e}, above {rule.tolerance:.0e}")
         self._firings_left -= 1
         assert self._firings_left > 0, f"rewriting does not end; the last rule was {rule.name}"
         self.log.record(rule.name, rule.identity, rule.exact, error, gain)
@@ -120,16 +124,16 @@ class Engine:
 
     def _price(self, nodes: Iterable[ir.Node]) -> float:
         """Work on constants is free: no compiler would leave it to run time."""
-        priced = (node for node in nodes if _is_static(node) and not all(map(is_constant, reads(node))))
-        return sum(node_ms(node, self.target) for node in priced)
+        running = (node for node in nodes if node.op_type not in READ_NO_DATA and _is_static(node))
+        return sum(node_ms(node, self.target) for node in running if not all(map(is_constant, reads(node))))
 
     def _on_host(self, nodes: Iterable[ir.Node]) -> int:
         return sum(self.target.refusal(node) is not None for node in nodes)
 
     def _error(self, changes: Changes) -> float | None:
         for old, new in changes.items():
-            if is_static(old) and is_static(new):
-                assert (old.shape, old.dtype) == (new.shape, new.dtype), f"{new!r} cannot stand for {old!r}"
+            if is_static(old) and is_static(new) and (old.shape, old.dtype) != (new.shape, new.dtype):
+                raise Decline(f"{FAILED}: {new.dtype} {new.shape} in place of {old.dtype} {old.shape}")
         if self.trace is None:
             return None
         arrays = self.trace.arrays([*changes, *changes.values()])
@@ -207,6 +211,33 @@ def relative_error(expected: np.ndarray, found: np.ndarray) -> float:
     difference = found - expected
     error = float(max(difference.max(), -difference.min())) / (float(magnitude) or 1.0)
     return error if np.isfinite(error) else np.inf
+
+
+def _infer_source_node(node: ir.Node) -> None:
+    try:
+        infer(node)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+        found = ", ".join(str(value.shape) for value in reads(node))
+        raise UserError(
+            f"{describe(node)} does not fit inputs of shapes {found}: {first_line(error)} "
+            "Give the model inputs of the sizes that it was exported for."
+        ) from None
+
+
+def describe(node: ir.Node) -> str:
+    where = origin(node)
+    place = ", ".join(filter(None, (f"node '{node.name}'", where.module, where.source)))
+    return f"{node.op_type} ({place})"
+
+
+def _drafted(rule: Rule, node: ir.Node, draft: Draft) -> Replacement:
+    """The graph is right without the rule, so a fault in a rule costs its gain but not the conversion."""
+    try:
+        return rule.apply(node, draft)
+    except (Decline, CannotRun, UserError):
+        raise
+    except Exception as error:
+        raise Decline(f"{FAILED}: the rule raised {type(error).__name__}: {first_line(error)}") from error
 
 
 def _is_static(node: ir.Node) -> bool:

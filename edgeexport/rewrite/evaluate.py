@@ -37,8 +37,8 @@ def reads(node: ir.Node) -> list[ir.Value]:
 def evaluate(node: ir.Node, arrays: Mapping[ir.Value, np.ndarray]) -> list[np.ndarray]:
     """The node's results, given an array for each value that it reads."""
     proto, names = _anonymous(node)
-    feeds = {name: np.asarray(arrays[value], order="C") for name, value in names.items()}
-    types = tuple((name, array.dtype) for name, array in feeds.items())
+    feeds = {name: arrays[value] for name, value in names.items()}
+    types = tuple((name, _type_of(names[name], data)) for name, data in feeds.items())
     try:
         return _session(proto.SerializeToString(), types).run(None, feeds)
     except Exception as error:  # ONNX Runtime's errors share no narrower base class
@@ -47,7 +47,11 @@ def evaluate(node: ir.Node, arrays: Mapping[ir.Value, np.ndarray]) -> list[np.nd
 
 def infer(node: ir.Node) -> None:
     """Give the node's outputs the types and shapes that follow from its inputs."""
-    if node.domain or any(value.type is None for value in reads(node)):
+    if (
+        node.domain
+        or not onnx.defs.has(node.op_type, OPSET)
+        or any(value.type is None for value in reads(node))
+    ):
         return
     proto, names = _anonymous(node)
     types, data = {}, {}
@@ -73,6 +77,13 @@ def is_static(value: ir.Value) -> bool:
     return isinstance(value.type, ir.TensorType) and value.shape is not None and value.shape.is_static()
 
 
+def _type_of(value: ir.Value, data: np.ndarray | list[np.ndarray]) -> tuple[int, bool]:
+    """The element type, and whether the value is a sequence of tensors."""
+    if isinstance(data, list):
+        return int(value.dtype or ir.DataType.FLOAT), True
+    return onnx.helper.np_dtype_to_tensor_dtype(data.dtype), False
+
+
 def _anonymous(node: ir.Node) -> tuple[onnx.NodeProto, dict[str, ir.Value]]:
     """The node with its inputs named by position, so that nodes that are alike share a session."""
     names = {f"input:{i}": value for i, value in enumerate(node.inputs) if value is not None}
@@ -89,11 +100,13 @@ def _anonymous(node: ir.Node) -> tuple[onnx.NodeProto, dict[str, ir.Value]]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _session(node: bytes, types: tuple[tuple[str, np.dtype], ...]) -> onnxruntime.InferenceSession:
+def _session(node: bytes, types: tuple[tuple[str, tuple[int, bool]], ...]) -> onnxruntime.InferenceSession:
     proto = onnx.NodeProto.FromString(node)
     inputs = [
-        onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(dtype), None)
-        for name, dtype in types
+        (onnx.helper.make_tensor_sequence_value_info if is_list else onnx.helper.make_tensor_value_info)(
+            name, dtype, None
+        )
+        for name, (dtype, is_list) in types
     ]
     graph = onnx.helper.make_graph(
         [proto], "node", inputs, [onnx.ValueInfoProto(name=n) for n in proto.output]

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from edgeexport.graph import constant, is_float, operand, optional, shape, size
 from edgeexport.rewrite.draft import Draft
 from edgeexport.rewrite.layout import VIEWS, Run, replay
-from edgeexport.rewrite.match import attribute, integers, made_by, read_by, scalar, with_constant
+from edgeexport.rewrite.match import attribute, made_by, pad_amounts, read_by, scalar, with_constant
 from edgeexport.rewrite.rule import Replacement, Stage, rule
 
 LAYERS = ("Conv", "ConvTranspose", "Gemm", "LayerNormalization")
@@ -164,12 +164,10 @@ def pad_into_conv(node: ir.Node, b: Draft) -> Replacement:
     pad = made_by(node.inputs[0], "Pad")
     if pad is None or attribute(pad, "mode", "constant") != "constant" or "pads" not in node.attributes:
         return None
-    amounts, rank = integers(pad, 1), len(shape(pad.inputs[0]))
-    axes = list(range(rank)) if optional(pad, 3) is None else integers(pad, 3)
-    if amounts is None or axes is None or (optional(pad, 2) is not None and scalar(pad.inputs[2]) != 0):
+    amounts = pad_amounts(pad)
+    if amounts is None or (optional(pad, 2) is not None and scalar(pad.inputs[2]) != 0):
         return None
-    sides = np.zeros((2, rank), int)
-    sides[:, axes] = np.reshape(amounts, (2, -1))
+    sides = np.transpose(amounts)
     if sides[:, :2].any() or (sides < 0).any():
         return None
     pads = sides[:, 2:].ravel() + attribute(node, "pads")

@@ -110,3 +110,13 @@ def reduced_axes(node: ir.Node) -> list[int] | None:
     return sorted(
         axis % rank for axis in axes or range(0 if attribute(node, "noop_with_empty_axes") else rank)
     )
+
+
+def pad_amounts(node: ir.Node) -> list[tuple[int, int]] | None:
+    """What a Pad adds before and after every axis; None if that is computed."""
+    amounts, rank = integers(node, 1), len(shape(node.inputs[0]))
+    axes = list(range(rank)) if optional(node, 3) is None else integers(node, 3)
+    if amounts is None or axes is None:
+        return None
+    given = {axis % rank: (amounts[i], amounts[i + len(axes)]) for i, axis in enumerate(axes)}
+    return [given.get(axis, (0, 0)) for axis in range(rank)]

@@ -114,4 +114,13 @@ def drop_idle_window(node: ir.Node, b: Draft) -> Replacement:
     return x if set(attribute(node, "kernel_shape")) == {1} and not any(attribute(node, "pads", ())) else None
 
 
-RULES = (static_view, collapse_views, transpose_into_concat, drop_idle_window)
+@rule("an average over a window that covers the map = the global average", "AveragePool", stage=Stage.CLEAN)
+def pool_whole_map(node: ir.Node, b: Draft) -> Replacement:
+    x, window = operand(node, 0), attribute(node, "kernel_shape")
+    plain = not any(attribute(node, "pads", ())) and set(attribute(node, "dilations", [1])) == {1}
+    covers = all(length >= dim for length, dim in zip(window, shape(x)[2:], strict=True))
+    single = set(shape(node.outputs[0])[2:]) == {1} and attribute(node, "auto_pad", "NOTSET") == "NOTSET"
+    return b.GlobalAveragePool(x) if plain and covers and single else None
+
+
+RULES = (static_view, collapse_views, transpose_into_concat, drop_idle_window, pool_whole_map)

@@ -1,0 +1,141 @@
+"""The projections and products of attention, each as an op of its own with a scale of its own."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from edgeexport.graph import constant, operand, shape
+from edgeexport.npu.latency import node_ms
+from edgeexport.rewrite.draft import Draft
+from edgeexport.rewrite.layers import Layer
+from edgeexport.rewrite.layout import VIEWS, Layout, Run
+from edgeexport.rewrite.match import axis_of, made_for_one, read_by, slice_ranges, with_constant
+from edgeexport.rewrite.rule import Decline, Replacement, Stage, rule
+
+REACH = 8  # ops between a projection and the product that reads it
+SWAMPS = 4  # a term with this many times the features' range takes two of their bits
+
+
+@rule("slices of a packed projection = a projection each for Q, K and V", "Gemm", "Conv")
+def split_projection(node: ir.Node, b: Draft) -> Replacement:
+    cuts = _leaves(node.outputs[0], Layout.of(shape(node.outputs[0])), ("Slice",))
+    if not cuts or len(cuts) < 2 or not any(_reaches_product(cut.outputs[0], REACH) for cut, _ in cuts):
+        return None
+    layer = Layer.of(node)
+    if layer is None or layer.groups > 1:
+        return None
+    parts = [_channels_taken(cut, layout, layer.channels) for cut, layout in cuts]
+    taken = [part for part in parts if part is not None]
+    if len(taken) < len(cuts) or sum(len(rows) for rows, _ in taken) > layer.channels.size:
+        return None
+    changes = {}
+    for (cut, _), (rows, layout) in zip(cuts, taken, strict=True):
+        part = replace(
+            layer, weight=layer.weight[rows], bias=None if layer.bias is None else layer.bias[rows]
+        )
+        changes[cut.outputs[0]] = layout.draft(b, part.draft(b), shape(cut.outputs[0]))
+    return changes
+
+
+def _leaves(
+    value: ir.Value, layout: Layout | None, op_types: tuple[str, ...]
+) -> list[tuple[ir.Node, Layout]] | None:
+    """The readers of a value through any views, with the layout that each sees, if all are of these types."""
+    if layout is None or value.is_graph_output():
+        return None
+    found = []
+    for reader in value.consumers():
+        if reader.op_type in op_types:
+            found.append((reader, layout))
+        elif reader.op_type in VIEWS and (more := _leaves(reader.outputs[0], layout.after(reader), op_types)):
+            found.extend(more)
+        else:
+            return None
+    return found
+
+
+def _reaches_product(value: ir.Value, depth: int) -> bool:
+    return depth > 0 and any(
+        (reader.op_type == "MatMul" and constant(reader.inputs[1]) is None)
+        or (
+            reader.op_type in (*VIEWS, "Mul", "Div", "Add") and _reaches_product(reader.outputs[0], depth - 1)
+        )
+        for reader in value.consumers()
+    )
+
+
+def _channels_taken(cut: ir.Node, layout: Layout, channels: Run) -> tuple[np.ndarray, Layout] | None:
+    """The channels that a Slice takes whole, and its result as a view of a layer with only those."""
+    dims, ranges = shape(cut.inputs[0]), slice_ranges(cut)
+    groups = layout.grouped(dims)
+    axes = [axis for axis, span in enumerate(ranges or ()) if span != range(dims[axis])]
+    if ranges is None or groups is None or len(axes) != 1 or len(groups[axes[0]]) != 1:
+        return None
+    (run,), span = groups[axes[0]], ranges[axes[0]]
+    if not span or not channels.stride <= run.stride < channels.stride * channels.size:
+        return None
+    rows = np.arange(channels.size).reshape(-1, run.size, run.stride // channels.stride)[:, span].ravel()
+    runs = (
+        Run(len(span), r.stride)
+        if r == run
+        else Run(r.size, r.stride // run.size * len(span))
+        if r.stride > run.stride
+        else r
+        for group in groups
+        for r in group
+    )
+    return rows, Layout(tuple(r for r in runs if r.size > 1))
+
+
+@rule("Gemm(x + P) = Gemm(x) + P W', for a constant position term P", "Add", stage=Stage.TUNE, tolerance=1e-3)
+def project_position_apart(node: ir.Node, b: Draft) -> Replacement:
+    terms, total = with_constant(node), node.outputs[0]
+    if terms is None or shape(terms[0]) != shape(total) or np.squeeze(terms[1]).ndim < 2:
+        return None
+    readers = _leaves(total, Layout.of(shape(total)), ("Gemm",)) or []
+    layers = [(layer, layout) for gemm, layout in readers if (layer := Layer.of(gemm))]
+    if not layers or len(layers) < len(readers):
+        return None
+    (x, position), changes = terms, {}
+    whole = b.exactly(np.broadcast_to(position, shape(total)))
+    for layer, layout in layers:
+        rows = shape(layer.node.inputs[0])
+        projected = np.asarray(constant(layout.draft(b, whole, rows))) @ layer.weight.T
+        changes[layer.node.outputs[0]] = b.Add(layer.draft(b, layout.draft(b, x, rows)), projected)
+    added_ms = sum(node_ms(new, b.target) for new in b.nodes if new.op_type == "Add")
+    features = b.sample(x)
+    swamped = features is not None and np.abs(position).max() > SWAMPS * np.abs(features).max()
+    if not swamped and added_ms >= node_ms(node, b.target):
+        raise Decline("the term does not swamp the features, and adding it later would not be faster")
+    return changes
+
+
+@rule("attention on [heads, tokens, channels] = the same on a batch of one", "Softmax")
+def attention_in_rank_4(node: ir.Node, b: Draft) -> Replacement:
+    logits, mix = operand(node, 0), read_by(node.outputs[0], "MatMul")
+    if (
+        len(shape(logits)) != 3
+        or axis_of(node, -1) != 2
+        or mix is None
+        or mix.inputs[0] is not node.outputs[0]
+    ):
+        return None
+    add = made_for_one(logits, "Add")
+    terms = [logits] if add is None else [operand(add, 0), operand(add, 1)]
+    scores = next((product for term in terms if (product := made_for_one(term, "MatMul"))), None)
+    if scores is None or any(len(shape(x)) != 3 for x in (*scores.inputs, *mix.inputs)):
+        return None
+
+    def lifted(x: ir.Value | None) -> ir.Value:
+        assert x is not None
+        return b.reshape(x, [1, *shape(x)])
+
+    logits = b.copy(scores, *map(lifted, scores.inputs))
+    if add is not None:
+        logits = b.copy(add, logits, lifted(terms[terms[0] is scores.outputs[0]]))
+    mixed = b.copy(mix, b.copy(node, logits, axis=-1), lifted(mix.inputs[1]))
+    return {mix.outputs[0]: b.reshape(mixed, shape(mix.outputs[0]))}
+
+
+RULES = (split_projection, project_position_apart, attention_in_rank_4)
