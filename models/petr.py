@@ -11,7 +11,7 @@ from torch.nn import functional
 from edgeexport.models import seeded
 from edgeexport.models.attention import DecoderLayer
 from edgeexport.models.checkpoint import accept_names
-from edgeexport.models.deformable import DeformableConv
+from edgeexport.models.deformable_conv import DeformableConv
 from edgeexport.models.fpn import FPN
 from edgeexport.models.heads import class_branch, logit, regression_branch
 from edgeexport.models.petr_position import Frustum, LearnedPosition3D, SinePosition3D

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from torch import Tensor, nn
 
-from edgeexport.models.deformable import DeformableConv
+from edgeexport.models.deformable_conv import DeformableConv
 
 STAGE_WIDTHS = (64, 128, 256, 512)
 
