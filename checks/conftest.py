@@ -1,4 +1,4 @@
-"""Slow checks on full-size models. Those that need reference data run with `pytest checks --shared FOLDER`."""
+"""Checks on full-size models. Those that need reference data run with `pytest checks --shared FOLDER`."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Factories for pretrained classifiers that we did not train: `edgeexport convert checks/pretrained.py:vit`."""
+"""Factories for pretrained classifiers: `edgeexport convert checks/pretrained.py:vit`."""
 
 from torch import nn
 

@@ -116,7 +116,7 @@ class Draft:
         save_recipe(recipe, self.path / RECIPE, self._relocate)
 
     def _relocate(self, text: str) -> str:
-        """Paths inside the bundle are relative. What the recipe needs of the bundle that it replaces stays."""
+        """Paths inside the bundle are relative. Samples of the bundle that is being replaced are kept."""
         path = Path(text)
         if path.is_relative_to(self.destination):
             kept = self.path / path.relative_to(self.destination)

@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so that `--help` answers at once."""
 
+import io
 import json
 import re
 import signal
@@ -39,7 +40,7 @@ class _Commands(click.Group):
                     f"{traceback.format_exc()}\nThis is a bug in edgeexport. Please report it.",
                 )
         click.echo(message, err=True)
-        context.exit(code)
+        raise click.exceptions.Exit(code)
 
 
 @click.group(
@@ -57,6 +58,8 @@ def cli() -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that unfinished files are removed
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names that the terminal's encoding lacks
     sys.path.append(str(Path.cwd()))  # for package.module:factory
     cli(prog_name="edgeexport")
 

@@ -127,7 +127,7 @@ def _check_device(device: str) -> None:
 
         if (torch.device(device).index or 0) >= torch.cuda.device_count():
             raise UserError(
-                f"The device is {device}, but PyTorch sees {torch.cuda.device_count()} GPUs. Use --device cpu."
+                f"The device is {device}, but there are {torch.cuda.device_count()} GPUs. Use --device cpu."
             )
 
 

@@ -32,7 +32,7 @@ def test_a_bundle_is_replaced_and_the_users_files_in_it_stay(tmp_path, monkeypat
     assert content(tmp_path / "out") == {"new"}
     assert (tmp_path / "out/notes.txt").read_text() == "mine"
     assert not (tmp_path / "out/parts").exists()
-    assert os.listdir(tmp_path) == ["out"]
+    assert list(tmp_path.iterdir()) == [tmp_path / "out"]
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_an_interrupted_write_leaves_the_earlier_bundle(tmp_path, error, seen):
     with pytest.raises(seen):
         write(tmp_path / "out", "new", fail)
     assert content(tmp_path / "out") == {"old"}
-    assert os.listdir(tmp_path) == ["out"]
+    assert list(tmp_path.iterdir()) == [tmp_path / "out"]
 
 
 def test_other_folders_are_never_replaced(tmp_path):
