@@ -1,6 +1,7 @@
 # Each value is marked published (by the vendor), measured (with the vendor's compiler), fitted (to published
 # timings) or assumed. A mark covers everything under it. docs/targets.md describes the keys.
 description: Qualcomm SA8775P, one Hexagon HTP core
+qnn_soc_model: {published: 52}
 symmetric: {measured: false}
 signed: {measured: false}
 max_rank: {measured: 5}
@@ -10,24 +11,24 @@ accumulators: {assumed: {8x8: 32, 16x8: 48, 16x16: 48}}
 alignment: {assumed: {height: 8, width: 8, channels: 32, stem_channels: 4}}
 
 fusion:
-  assumed:
-    activations: [Relu, Clip]
-    residual: true
-    converts_results: true
+  activations: {assumed: [Relu, Clip]}
+  residual: {assumed: true}
+  converts_results: {measured: true}
 
 rates:
   clock_ghz: {assumed: 1.4}
-  macs_per_cycle: {assumed: 14000}
-  depthwise_macs_per_cycle: {assumed: 1024}
-  results_per_cycle: {assumed: 256}
-  vector_per_cycle: {assumed: 64}
-  layout_per_cycle: {assumed: 64}
-  samples_per_cycle: {assumed: 4}
+  macs_per_cycle: {fitted: 16300}
+  depthwise_macs_per_cycle: {fitted: 121}
+  results_per_cycle: {fitted: 219}
+  vector_per_cycle: {fitted: 130}
+  normalize_per_cycle: {fitted: 8.61}
+  layout_per_cycle: {fitted: 63.8}
+  samples_per_cycle: {assumed: 8}
   gathers_per_cycle: {assumed: 1}
-  op_cycles: {assumed: 1000}
+  op_cycles: {fitted: 1030}
   sram_mb: {assumed: 8}
-  dram_gb_per_s: {assumed: 50}
-  frame_ms: {assumed: 0.4}
+  dram_gb_per_s: {fitted: 41.6}
+  frame_ms: {fitted: 0.357}
 
 host:
   matrix_gflops: {assumed: 20}
@@ -39,16 +40,21 @@ host:
 # Operand widths, then the result's. The last operand's width serves any further operands.
 widths:
   matrix: {measured: [8x8>8, 8x8>16, 16x8>8, 16x8>16, 16x16>8, 16x16>16]}
+  # An asymmetric second operand of 16 bits is accepted, but silently narrowed to 8.
+  product: {measured: [8x8>8, 8x8>16, 16x8>8, 16x8>16]}
   one_width: {measured: [8>8, 16>16]}
   norm: {measured: [8x8>8, 16x8>16]}
-  sample: {measured: [8x16>8]}
+  sample: {measured: [8x16>8, 16x16>16]}
 
+# Ops and widths are those on which Qualcomm's compiler agrees with the emulator (checks/test_qnn.py); engines
+# and passes are assumed. It rejects a result left as an accumulator. It accepts but miscomputes a 16-bit Log
+# of small numbers, and a ScatterElements whose operands differ in encoding, so those two stay on the host.
 ops:
   assumed:
-    Conv: {engine: matrix, widths: matrix, max_rank: 4, constant_inputs: [1, 2], accumulator_output: true}
+    Conv: {engine: matrix, widths: matrix, max_rank: 4, constant_inputs: [1, 2]}
     ConvTranspose: {engine: matrix, widths: matrix, max_rank: 4, constant_inputs: [1, 2]}
-    Gemm: {engine: matrix, widths: matrix, constant_inputs: [2], accumulator_output: true}
-    MatMul: {engine: matrix, widths: matrix}
+    Gemm: {engine: matrix, widths: matrix, constant_inputs: [2]}
+    MatMul: {engine: matrix, widths: product}
     Add: {engine: vector, widths: one_width}
     Sub: {engine: vector, widths: one_width}
     Mul: {engine: vector, widths: one_width}
@@ -57,7 +63,7 @@ ops:
     Relu: {engine: vector, widths: one_width}
     Neg: {engine: vector, widths: one_width}
     Abs: {engine: vector, widths: one_width}
-    PRelu: {engine: vector, widths: one_width}
+    PRelu: {engine: vector, widths: norm, constant_inputs: [1]}
     Clip: {engine: vector, widths: one_width, constant_inputs: [1, 2]}
     Div: {engine: vector, widths: one_width, passes: 2}
     Pow: {engine: vector, widths: one_width, constant_inputs: [1]}
@@ -69,7 +75,9 @@ ops:
     LeakyRelu: {engine: vector, widths: one_width}
     Elu: {engine: vector, widths: one_width}
     Exp: {engine: vector, widths: one_width}
-    Log: {engine: vector, widths: one_width}
+    Atan: {engine: vector, widths: one_width}
+    Reciprocal: {engine: vector, widths: one_width}
+    Softplus: {engine: vector, widths: one_width}
     Sqrt: {engine: vector, widths: one_width}
     Sin: {engine: vector, widths: one_width}
     Cos: {engine: vector, widths: one_width}
@@ -86,6 +94,7 @@ ops:
     And: {engine: vector, widths: one_width, types: [bool]}
     Or: {engine: vector, widths: one_width, types: [bool]}
     Not: {engine: vector, widths: one_width, types: [bool]}
+    Cast: {engine: vector, widths: one_width, types: [bool]}
     ReduceSum: {engine: vector, widths: one_width}
     ReduceMean: {engine: vector, widths: one_width}
     ReduceMax: {engine: vector, widths: one_width}
@@ -93,14 +102,16 @@ ops:
     GlobalAveragePool: {engine: vector, widths: one_width}
     GlobalMaxPool: {engine: vector, widths: one_width}
     AveragePool: {engine: vector, widths: one_width, max_rank: 4}
-    MaxPool: {engine: vector, widths: one_width, max_rank: 4}
+    MaxPool: {engine: vector, widths: one_width, max_rank: 4, attributes: {measured: {dilations: [1]}}}
     # Maximum, subtraction, table, sum and product.
     Softmax: {engine: vector, widths: one_width, passes: 5, encodings: {measured: {result: {range: [0, 1]}}}}
     LogSoftmax: {engine: vector, widths: one_width, passes: 5}
     # Mean, subtraction, square, mean, two products and a sum.
-    LayerNormalization: {engine: vector, widths: norm, passes: 7, constant_inputs: [1, 2], encodings: {measured: {1: {signed: false}}}}
+    LayerNormalization: {engine: vector, widths: norm, passes: 7, constant_inputs: [1, 2], encodings: {measured: {1: {signed: false}}},
+                         max_rank: {measured: 4}, attributes: {measured: {axis: [-1, 1, 2, 3]}}}
     InstanceNormalization: {engine: vector, widths: norm, passes: 7, constant_inputs: [1, 2], encodings: {measured: {1: {signed: false}}}}
     BatchNormalization: {engine: vector, widths: norm, constant_inputs: [1, 2, 3, 4]}
+    GroupNormalization: {engine: vector, widths: norm, passes: 7, constant_inputs: [1, 2], encodings: {measured: {1: {signed: false}}}}
     Resize: {engine: vector, widths: one_width, max_rank: 4, constant_inputs: [1, 2, 3],
              attributes: {mode: [nearest, linear], antialias: [0],
                           coordinate_transformation_mode: [half_pixel, pytorch_half_pixel, align_corners, asymmetric]}}
@@ -119,9 +130,8 @@ ops:
     DepthToSpace: {engine: layout, widths: one_width, types: [float32, float16, bool]}
     SpaceToDepth: {engine: layout, widths: one_width, types: [float32, float16, bool]}
     Slice: {engine: layout, widths: one_width, constant_inputs: [1, 2, 3, 4], types: [float32, float16, bool]}
-    Pad: {engine: layout, widths: one_width, constant_inputs: [1, 2, 3]}
+    Pad: {engine: layout, widths: one_width, constant_inputs: [1, 2, 3], attributes: {measured: {mode: [constant, reflect, edge]}}}
     Gather: {engine: gather, widths: one_width}
     GatherElements: {engine: gather, widths: one_width}
     GatherND: {engine: gather, widths: one_width}
-    ScatterElements: {engine: gather, widths: one_width}
     ScatterND: {engine: gather, widths: one_width}

@@ -1,0 +1,100 @@
+"""Qualcomm's compiler against our emulator: every op and width that the Hexagon targets allow."""
+
+import json
+
+import numpy as np
+import pytest
+
+from edgeexport.encoding import Encoding
+from edgeexport.errors import UserError
+from edgeexport.graph import HOST
+from edgeexport.npu.emulator import Emulator
+from edgeexport.npu.qdq import write_qdq
+from edgeexport.npu.qnn import QnnBackend
+from edgeexport.npu.target import load_target
+from edgeexport.ops import operands
+from tests.ops.cases import CASES, case
+from tests.ops.graphs import build, min_max, noise, sqnr_db
+
+pytest.importorskip("onnxruntime_qnn")
+
+HEXAGON = load_target("sa8775p")
+UNSIGNED = {0: np.uint8, 8: np.uint8, 16: np.uint16}
+QNN_FLOAT32 = 0x232
+IN_HALF_PRECISION = ("Pow", "PRelu", "Resize", "GatherND", "ScatterND", "GridSample")  # at some widths
+
+
+def _legal():
+    for name in CASES:
+        node = case(name)[0].graph[0]
+        if HEXAGON.refusal(node) is None:
+            for reads, writes in HEXAGON.signatures(node):
+                yield pytest.param(name, reads, writes, id=f"{name}-{'x'.join(map(str, reads))}-{writes}")
+
+
+def _assert_agrees(program, feeds, target=HEXAGON, dump=None, decibels=30):
+    found = QnnBackend(write_qdq(program), target, dump).run(feeds)
+    for name, expected in Emulator(program, target).run(feeds).items():
+        if expected.dtype.kind == "f":
+            assert sqnr_db(expected, found[name]) > decibels
+        else:
+            assert (expected == found[name]).mean() > 0.97
+
+
+def _float_ops(dump):
+    """The compiled ops that read floats, other than those at the graph's edges."""
+    (graph,) = [json.loads(p.read_text())["graph"] for p in dump.glob("*.json") if "tensor_log" not in p.name]
+    return [
+        node["type"]
+        for node in graph["nodes"].values()
+        if node["type"] not in ("Quantize", "Transpose", "Reshape")
+        and any(graph["tensors"][name]["data_type"] == QNN_FLOAT32 for name in node["input_names"])
+    ]
+
+
+@pytest.mark.parametrize(("name", "reads", "writes"), list(_legal()))
+def test_legal_widths_compile_and_agree(name, reads, writes, tmp_path):
+    if name == "Conv-1d" and reads[0] < writes:
+        pytest.xfail("the compiler rejects a 1D convolution that widens")
+    model, feeds = case(name)
+    node = model.graph[0]
+    types = dict(zip(operands(node), map(UNSIGNED.get, reads), strict=True))
+    weights = np.int16 if reads[1:] == (16,) else np.int8
+    program = min_max(model, feeds, UNSIGNED[writes], lambda _, position: types[position], weights)
+    if node.op_type == "Softmax":
+        program.stored[node.outputs[0]] = Encoding(np.array(2.0**-writes, np.float32), np.zeros((), types[0]))
+    _assert_agrees(program, feeds, dump=tmp_path)
+    assert node.op_type in IN_HALF_PRECISION or _float_ops(tmp_path) == []
+
+
+def _block():
+    feeds = {"x": noise(1, 8, 12, 12)}
+    nodes = [
+        ("Conv", "x,w,b", "c", {"pads": [1, 1, 1, 1]}),
+        ("Relu", "c", "r", {}),
+        ("Conv", "r,w,b", "d", {"pads": [1, 1, 1, 1]}),
+        ("Add", "d,x", "sum", {}),
+        ("Erf", "sum", "e", {}),
+        ("Conv", "e,w,b", "y", {}),
+    ]
+    return build(nodes, feeds, {"w": noise(8, 8, 3, 3) / 8, "b": noise(8)}), feeds
+
+
+@pytest.mark.parametrize("target", ["sa8775p", "qcs8550"])
+def test_mixed_widths_around_a_host_node(target):
+    model, feeds = _block()
+    widths = {"d": np.uint16, "sum": np.uint16, "e": None}
+    model.graph.node("Erf_e").metadata_props[HOST] = "no Erf"
+    program = min_max(
+        model,
+        feeds,
+        lambda node: widths.get(node.outputs[0].name, np.uint8),
+        lambda node, _: np.uint16 if node.op_type == "Add" else np.uint8,
+    )
+    _assert_agrees(program, feeds, load_target(target))
+
+
+def test_nothing_falls_back_to_the_processor():
+    model, feeds = _block()
+    with pytest.raises(UserError, match="does not take the whole model"):
+        QnnBackend(write_qdq(min_max(model, feeds, np.uint8)), HEXAGON)
