@@ -44,7 +44,15 @@ class Judge:
 
         It knows which channels are small, and whether `compare` will fall back from detections to tensors.
         """
-        tally, judge = self._tally((outputs, outputs) for outputs in references), copy.copy(self)
+        return self._fit(self._tally((outputs, outputs) for outputs in references))
+
+    def compare_and_fit(self, pairs: Iterable[tuple[Arrays, Arrays]]) -> tuple[Verdict, "Judge"]:
+        """`compare` and `fitted` in one pass."""
+        tally = self._tally(pairs)
+        return tally.verdict(self.accuracy, intervals=True), self._fit(tally)
+
+    def _fit(self, tally: "_Tally") -> "Judge":
+        judge = copy.copy(self)
         judge._as_tensors = {a.head.places for a in tally.agreements if a.obstacle()}
         judge._channels = {name: t.channels for name, t in tally.tensors.items() if isinstance(t, RealTally)}
         return judge

@@ -1,0 +1,104 @@
+import shlex
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+from edgeexport.data.sample import Labels, Sample
+from edgeexport.recipe_file import parse_assignments
+from edgeexport.verify.task import CocoTask, picture_boxes
+from tests.verify.exports import checked, network, samples
+from tests.verify.scenes import detr_outputs, judge_for
+
+
+def test_a_good_export_passes_with_a_trace_and_no_suspects():
+    check = checked(network())
+    assert check.passed
+    assert not check.diagnosis
+    assert [point.tensor for point in check.trace] == ["b", "c", "y"]
+    assert check.trace[0].sqnr_db > check.trace[-1].sqnr_db > 25
+
+
+def scale_times_8(channels):
+    def tamper(qdq):
+        value = qdq.graph.initializers["w1_int8_scale"]
+        scale = value.const_value.numpy().copy()
+        scale[channels] *= 8
+        value.const_value = ir.tensor(scale, name=value.name)
+
+    return tamper
+
+
+def test_a_wrong_weight_scale_fails_and_names_the_layer():
+    check = checked(network(), tamper=scale_times_8(slice(None)))
+    suspect = check.diagnosis[0]
+    assert not check.verdict.figures[0].passed
+    assert (suspect.module, suspect.source, suspect.reason) == ("layers.2", "net.py:12", "weights")
+    assert suspect.share > 0.5
+
+
+def test_a_wrong_scale_fails_even_where_the_outputs_hide_it():
+    def ignore_channel(weights):
+        weights["w2"][:, 3] = 0
+
+    check = checked(network(ignore_channel), tamper=scale_times_8(3))
+    assert check.verdict.figures[0].passed
+    assert not check.passed
+    assert "8 times those in float.onnx in output channel 3" in check.diagnosis[0].detail.replace("8.01", "8")
+
+
+def test_an_outlier_channel_is_named_with_a_setting_that_parses():
+    def outlier(weights):
+        weights["w1"][5] *= 100
+        weights["w2"][:, 5] = 0
+
+    suspect = checked(network(outlier)).diagnosis[0]
+    assert (suspect.tensor, suspect.reason) == ("c", "outlier channel")
+    assert "channel 5" in suspect.detail
+    option, assignment = shlex.split(suspect.setting)
+    assert (option, parse_assignments([assignment])) == ("--set", {"overrides": {"layers.2": {"bits": 16}}})
+
+
+def test_clipping_is_named_with_the_worst_sample():
+    check = checked(network(), samples(gain=4))
+    assert (check.diagnosis[0].tensor, check.diagnosis[0].reason) == ("x", "clipping")
+    assert check.worst_samples[0] == "s2"
+
+
+def test_coarse_weights_are_named():
+    def one_huge_column(weights):
+        weights["b0"][0] = -100  # the input that it multiplies never fires
+        weights["w1"][:, 0] = 60
+
+    check = checked(network(one_huge_column))
+    assert (check.diagnosis[0].module, check.diagnosis[0].reason) == ("layers.2", "weights")
+    assert "weight_bits: 16" in check.diagnosis[0].setting
+    assert not check.verdict.faults or "damaged" not in check.verdict.faults[-1]
+
+
+def test_a_float_graph_that_differs_from_the_source_fails():
+    check = checked(network(), source=network(lambda weights: weights["w2"].__imul__(2)))
+    assert not check.float_verdict.passed
+
+
+@pytest.mark.parametrize("ids", [[0, 1, 2, 3, 4], [3, 7, 8, 20, 21]])
+@pytest.mark.parametrize("pixels", [1, 64])
+def test_coco_ap_maps_boxes_back_through_a_letterbox(ids, pixels):
+    rng, task = np.random.default_rng(0), CocoTask()
+    for _ in range(4):
+        outputs = detr_outputs(rng)
+        centre, extent = np.split(outputs["boxes"][0, :6] * 200, 2, -1)
+        boxes = np.concatenate([centre - extent / 2 - [0, 50], extent], -1)
+        classes = np.array(ids)[outputs["logits"][0, :6].argmax(-1)]
+        labels = Labels(
+            boxes, classes, np.zeros(6, bool), extent.prod(1), (200, 100), dict.fromkeys(ids, "x")
+        )
+        sample = Sample(
+            "s", {"image": np.zeros((1, 3, 64, 64), np.float32)}, None, labels, (0, -50, 200, 150)
+        )
+        outputs["boxes"] *= pixels
+        (head,) = judge_for(outputs).heads(outputs)
+        found = picture_boxes(head, outputs, sample)
+        task.add(labels, found, found[:3])
+    assert task.result().reference == pytest.approx(100)
+    assert 30 < task.result().retention < 70
