@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from edgeexport.graph import attributes, is_constant, operand, shape, size
 from edgeexport.npu.spec import Alignment, OpSpec, Rates, Signature
-from edgeexport.ops import lookup
+from edgeexport.ops import Kind, lookup
 
 # A batched product that fills less of its tiles than this runs as products and sums on the vector engine.
 MIN_TILE_USE = 1 / 128
@@ -21,6 +21,7 @@ class Demand(NamedTuple):
     depthwise_macs: float = 0
     results: float = 0
     vector: float = 0
+    normalize: float = 0
     layout: float = 0
     samples: float = 0
     gathers: float = 0
@@ -28,7 +29,9 @@ class Demand(NamedTuple):
     starts: float = 0
 
 
-BOUNDS = ("compute", "compute", "results", "vector", "layout", "sampling", "indexing", "memory", "start-up")
+BOUNDS = (
+    "compute", "compute", "results", "vector", "vector", "layout", "sampling", "indexing", "memory", "start-up",
+)  # fmt: skip
 
 
 def unit_ms(rates: Rates) -> np.ndarray:
@@ -38,6 +41,7 @@ def unit_ms(rates: Rates) -> np.ndarray:
         rates.depthwise_macs_per_cycle,
         rates.results_per_cycle,
         rates.vector_per_cycle,
+        rates.normalize_per_cycle,
         rates.layout_per_cycle,
         rates.samples_per_cycle,
         rates.gathers_per_cycle,
@@ -64,11 +68,15 @@ def engine_demand(node: ir.Node, limits: OpSpec, tile: Alignment) -> tuple[Deman
         case "vector":
             largest = max(operand(node, 0), result, key=size)
             padded = padded_size(shape(largest), tile)
-            return Demand(vector=padded * limits.passes), _waste(size(largest), padded)
+            op, passes = lookup(node), padded * limits.passes
+            demand = Demand(normalize=passes) if op and op.kind is Kind.NORMALIZE else Demand(vector=passes)
+            return demand, _waste(size(largest), padded)
         case "sampler":
-            points = size(operand(node, 1)) // 2
+            points, channels = _pixels(shape(result), tile), shape(result)[1]
             taps = 1 / 4 if attributes(node).get("mode") == "nearest" else 1
-            return Demand(samples=written * taps, gathers=points), 0.0
+            return Demand(samples=points * channels * taps, gathers=points), _waste(
+                written, points * channels
+            )
         case "gather":
             return Demand(layout=written, gathers=_lookups(node)), 0.0
         case "layout":
@@ -87,6 +95,7 @@ def at_widths(work: Demand, signature: Signature, dram_bytes: float) -> Demand:
         depthwise_macs=work.depthwise_macs * first * second,
         results=work.results * written,
         vector=work.vector * max(first, written),
+        normalize=work.normalize * max(first, written),
         layout=work.layout * max(first, written),
         samples=work.samples * first,
         gathers=work.gathers,
@@ -112,8 +121,10 @@ def _convolution(node: ir.Node, tile: Alignment) -> Demand:
     source, result = shape(node.inputs[0]), shape(node.outputs[0])
     taps = math.prod(shape(node.inputs[1])[2:])
     depth, channels = source[1] // groups, _up(result[1], tile.channels)
-    results = _pixels(result, tile) * channels
+    results = size(node.outputs[0]) // max(result[1], 1) * channels  # padded pixels are never written
     pixels = _pixels(source if node.op_type == "ConvTranspose" else result, tile)
+    if taps == 1:  # a matrix product, to which the map is only a list of rows
+        pixels = _up(count_macs(node) // max(result[1] * depth, 1), tile.height * tile.width)
     if groups > 1 and depth == 1:
         return Demand(depthwise_macs=pixels * channels * taps, results=results)
     if result[1] // groups > tile.channels:  # narrower groups share a tile, as blocks on its diagonal
@@ -138,8 +149,8 @@ def _product(node: ir.Node, tile: Alignment) -> Demand:
     columns = shape(node.outputs[0])[-1] if len(right) > 1 else 1
     batches = math.prod(right[:-2])  # rows share a tile only if they meet the same right operand
     rows = _up(written // (columns * batches), tile.height * tile.width)
-    results = batches * rows * _up(columns, tile.channels)
-    padded = results * _up(macs // written, tile.channels)
+    results = written // columns * _up(columns, tile.channels)
+    padded = batches * rows * _up(columns, tile.channels) * _up(macs // written, tile.channels)
     if batches > 1 and macs < padded * MIN_TILE_USE:
         return Demand(vector=2 * macs)
     return Demand(macs=padded, results=results)

@@ -13,7 +13,7 @@ from edgeexport.npu.demand import Demand, at_widths, duration_ms, engine_demand,
 from edgeexport.npu.placement import place
 from edgeexport.npu.program import ACTIVATIONS, following_activation
 from edgeexport.npu.target import Signature, Target
-from edgeexport.ops import operands
+from edgeexport.ops import Kind, lookup, operands
 
 
 class Pricer:
@@ -51,16 +51,19 @@ class Pricer:
             return [Demand()]
         reads, writes = signature
         traffic = self._traffic(node, signature)
-        if node in self.fused:  # it rides on the matrix engine's results; a second byte takes a second turn
-            extra = size(node.outputs[0]) if 16 in (*reads, writes) else 0
-            return [Demand(results=extra, dram_bytes=traffic)]
-        matrix = self._engine(node) == "matrix"
-        if matrix and self._feeds_fused_add(node):  # its result never leaves the engine
-            signature = Signature(reads, 8)
-        steps = [at_widths(self.work(node)[0], signature, traffic)]
-        if matrix and self.target.fusion.converts_results and writes < 32:
-            steps.append(self.conversion(node.outputs[0], reads[0], writes))
-        return steps
+        if node in self.fused:  # 8-bit sums and products hide behind the matrix op; lookups do not
+            op = lookup(node)
+            passes = (2 if 16 in (*reads, writes) else 1) - (op is None or op.kind is not Kind.TABLE)
+            return [Demand(vector=size(node.outputs[0]) * passes, dram_bytes=traffic)]
+        steps = []
+        if self._engine(node) == "matrix":
+            if self.target.fusion.converts_results and reads[0] != writes < 32:
+                narrow = operand(node, 0) if reads[0] == 8 else node.outputs[0]
+                steps.append(self.conversion(narrow, 8, 16))
+                signature = Signature((16, *reads[1:]), 16)
+            if self._feeds_fused_add(node):  # its result is never stored
+                signature = Signature(signature.reads, 8)
+        return [at_widths(self.work(node)[0], signature, traffic), *steps]
 
     def is_free(self, node: ir.Node) -> bool:
         """A view, a Pad that its Conv applies, or an activation that its producer absorbs."""
@@ -155,8 +158,9 @@ class Pricer:
         return position > 0 if engine in ("sampler", "gather") else node.op_type != "Transpose"
 
     def _spilled(self, value: ir.Value, bytes_each: float) -> float:
-        """The bytes of an NPU op's result that do not fit in SRAM."""
-        excess = size(value) * bytes_each - self.target.rates.sram_mb * 2**20
+        """The bytes of an NPU op's result that do not fit in SRAM. A batch runs one item at a time."""
+        batch = shape(value)[0] if len(shape(value)) > 2 else 1
+        excess = size(value) * bytes_each - batch * self.target.rates.sram_mb * 2**20
         return 0 if excess <= 0 or self._streams(value) else excess
 
     def _traffic(self, node: ir.Node, signature: Signature) -> float:

@@ -72,7 +72,7 @@ class Alignment(Section):
 class Fusion(Section):
     activations: tuple[str, ...]  # run on a matrix op's results as they leave it
     residual: bool  # so does an Add
-    converts_results: bool  # a matrix op that writes another width than it reads is followed by a conversion
+    converts_results: bool  # a matrix op with one 8-bit and one 16-bit side runs in 16, plus a conversion
 
 
 class Rates(Section):
@@ -83,6 +83,7 @@ class Rates(Section):
     depthwise_macs_per_cycle: Positive
     results_per_cycle: Positive  # out of the matrix engine, which bounds shallow layers
     vector_per_cycle: Positive
+    normalize_per_cycle: Positive  # each pass of Softmax and the norms, which wait for their rows' sums
     layout_per_cycle: Positive
     samples_per_cycle: Positive  # elements that GridSample writes
     gathers_per_cycle: Positive  # elements moved by an index each

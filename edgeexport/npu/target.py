@@ -7,7 +7,6 @@ from typing import Any, Literal, Self
 import numpy as np
 import onnx
 import onnx_ir as ir
-import yaml
 from pydantic import PositiveInt, ValidationError, model_validator
 
 from edgeexport.errors import UserError, suggest
@@ -15,6 +14,7 @@ from edgeexport.graph import OPSET, attributes, is_constant, is_float, optional
 from edgeexport.npu import spec
 from edgeexport.npu.spec import Bound, EncodingRule, OpSpec, Signature
 from edgeexport.ops import lookup, operands
+from edgeexport.settings import explain, read_yaml
 
 __all__ = ["EncodingRule", "Signature", "Target", "builtin_targets", "load_target", "output_path"]
 
@@ -25,6 +25,7 @@ MARKS = ("published", "measured", "fitted", "assumed")
 class Target(spec.Section):
     name: str
     description: str = ""
+    qnn_soc_model: PositiveInt | None = None  # the chip's number in Qualcomm's compiler
     symmetric: bool  # activations have zero point 0
     signed: bool  # activations are int8 and int16, not uint8 and uint16
     max_rank: PositiveInt
@@ -160,7 +161,8 @@ def load_target(name_or_path: str | Path) -> Target:
     try:
         return Target.model_validate({**settings, "marks": marks})
     except ValidationError as error:
-        raise UserError(f"Target {path}: {_explain(error)}") from None
+        hint = "" if "ops" in settings else " Start the file with 'extends: j6m' to inherit the rest."
+        raise UserError(f"Target {path}: {explain(error, Target)}{hint}") from None
 
 
 def _locate(name: str, folder: Path) -> Path:
@@ -178,12 +180,7 @@ def _read(path: Path, visited: tuple[Path, ...]) -> tuple[dict[str, Any], dict[s
     """The settings of a file over those of the file that it extends, and the mark of each."""
     if path.resolve() in visited:
         raise UserError(f"Target {path} extends itself. Let the chain of 'extends' end at a built-in target.")
-    try:
-        document = yaml.load(path.read_bytes(), Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    except (OSError, yaml.YAMLError) as error:
-        raise UserError(f"Target {path} cannot be read as YAML: {error}") from None
-    if not isinstance(document, dict):
-        raise UserError(f"Target {path}: expected keys and values, such as 'extends: j6m'; found none.")
+    document = read_yaml(path, f"Target {path}")
     parent = document.pop("extends", None)
     settings, marks = (
         ({}, {}) if parent is None else _read(_locate(str(parent), path.parent), (*visited, path.resolve()))
@@ -212,17 +209,3 @@ def _merge(base: Any, new: Any, key: str, mark: str, marks: dict[str, str]) -> A
     for name, value in new.items():
         merged[name] = _merge(merged.get(name), value, f"{key}.{name}" if key else str(name), mark, marks)
     return merged
-
-
-def _explain(error: ValidationError) -> str:
-    problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-    location = [str(part) for part in problem["loc"]]
-    key = ".".join(location)
-    if problem["type"] == "extra_forbidden":
-        field = Target.model_fields.get(location[0])
-        section = OpSpec if location[0] == "ops" else field.annotation if field else Target
-        return f"unknown key '{key}'.{suggest(location[-1], getattr(section, 'model_fields', ()))}"
-    if problem["type"] == "missing":
-        return f"'{key}' is missing. Add it, or inherit it with 'extends: j6m'."
-    message = problem["msg"].removeprefix("Value error, ")
-    return f"'{key}' is {problem['input']!r}: {message[0].lower()}{message[1:]}." if key else message

@@ -21,17 +21,18 @@ fusion:
 
 rates:
   clock_ghz: {published: 1.5}
-  macs_per_cycle: {assumed: 14000}
-  depthwise_macs_per_cycle: {assumed: 2048}
-  results_per_cycle: {assumed: 256}
-  vector_per_cycle: {assumed: 128}
-  layout_per_cycle: {assumed: 128}
-  samples_per_cycle: {assumed: 8}
+  macs_per_cycle: {fitted: 12500}
+  depthwise_macs_per_cycle: {fitted: 3430}
+  results_per_cycle: {fitted: 77.8}
+  vector_per_cycle: {fitted: 103}
+  normalize_per_cycle: {fitted: 48.8}
+  layout_per_cycle: {fitted: 50.7}
+  samples_per_cycle: {fitted: 16.1}
   gathers_per_cycle: {assumed: 1}
-  op_cycles: {assumed: 500}
+  op_cycles: {fitted: 393}
   sram_mb: {assumed: 4}
-  dram_gb_per_s: {assumed: 60}
-  frame_ms: {assumed: 0.06}
+  dram_gb_per_s: {fitted: 61.9}
+  frame_ms: {fitted: 0.0761}
 
 host:
   matrix_gflops: {assumed: 20}

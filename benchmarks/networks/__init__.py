@@ -1,0 +1,1 @@
+"""Published networks as weightless graphs, in the form that the rewriter leaves."""
