@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from edgeexport.errors import UserError
+from edgeexport.errors import UserError, suggest
 from edgeexport.graph import Arrays
 from edgeexport.npu.target import Target
 from edgeexport.recipe import Recipe
@@ -27,10 +27,14 @@ def rewrite(
     model: ir.Model, target: Target, recipe: Recipe, feeds: Sequence[Arrays], *, fold_only: bool = False
 ) -> Rewritten:
     """Rewrite a copy of `model`, verifying each firing on the first of `feeds`, if there is one."""
+    names = [rule.name for rule in families.RULES]
+    for name in sorted(set(recipe.skip_rules).difference(names)):
+        raise UserError(f"skip_rules: there is no rule '{name}'.{suggest(name, names)}")
+    rules = [rule for rule in families.RULES if rule.name not in recipe.skip_rules]
     engine = Engine(model.clone(), target, recipe, feeds[0] if len(feeds) else None)
     rig.fix_inputs(engine)
     for stage in Stage:
-        engine.run([rule for rule in families.RULES if rule.stage <= stage])
+        engine.run([rule for rule in rules if rule.stage <= stage])
         if stage is Stage.FOLD:
             _require_static_shapes(engine.graph)
             if fold_only:

@@ -1,16 +1,17 @@
 """The projections and products of attention, each as an op of its own with a scale of its own."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
-from edgeexport.graph import constant, operand, shape
-from edgeexport.npu.latency import node_ms
+from edgeexport.graph import constant, operand, shape, size
 from edgeexport.rewrite.draft import Draft
+from edgeexport.rewrite.evaluate import reads
 from edgeexport.rewrite.layers import Layer
 from edgeexport.rewrite.layout import VIEWS, Layout, Run
-from edgeexport.rewrite.match import axis_of, made_for_one, read_by, slice_ranges, with_constant
+from edgeexport.rewrite.match import axis_of, either_way, made_for_one, read_by, slice_ranges
 from edgeexport.rewrite.rule import Decline, Replacement, Stage, rule
 
 REACH = 8  # ops between a projection and the product that reads it
@@ -88,27 +89,52 @@ def _channels_taken(cut: ir.Node, layout: Layout, channels: Run) -> tuple[np.nda
     return rows, Layout(tuple(r for r in runs if r.size > 1))
 
 
-@rule("Gemm(x + P) = Gemm(x) + P W', for a constant position term P", "Add", stage=Stage.TUNE, tolerance=1e-3)
+@rule(
+    "Gemm(x + P) = Gemm(x) + P W', for a position term P that is constant or depends only on the rig",
+    "Add",
+    stage=Stage.TUNE,
+    tolerance=1e-3,  # the source's own sum loses the features' last digits
+)
 def project_position_apart(node: ir.Node, b: Draft) -> Replacement:
-    terms, total = with_constant(node), node.outputs[0]
-    if terms is None or shape(terms[0]) != shape(total) or np.squeeze(terms[1]).ndim < 2:
-        return None
+    total = node.outputs[0]
     readers = _leaves(total, Layout.of(shape(total)), ("Gemm",)) or []
     layers = [(layer, layout) for gemm, layout in readers if (layer := Layer.of(gemm))]
     if not layers or len(layers) < len(readers):
         return None
-    (x, position), changes = terms, {}
-    whole = b.exactly(np.broadcast_to(position, shape(total)))
+    terms = [(x, other) for x, other in either_way(node) if _is_fixed(other, b.recipe.rig)]
+    if len(terms) != 1 or shape(terms[0][0]) != shape(total) or size(terms[0][1]) in (1, *shape(total)):
+        return None
+    (x, position), changes = terms[0], {}
+    peaks = [np.abs(array).max() for term in (position, x) if (array := b.sample(term)) is not None]
+    swamped = bool(peaks) and peaks[0] > SWAMPS * peaks[1]
+    if not swamped and sum(size(layer.node.outputs[0]) for layer, _ in layers) >= size(total):
+        raise Decline("the term does not swamp the features, and adding it later would be no less work")
     for layer, layout in layers:
         rows = shape(layer.node.inputs[0])
-        projected = np.asarray(constant(layout.draft(b, whole, rows))) @ layer.weight.T
-        changes[layer.node.outputs[0]] = b.Add(layer.draft(b, layout.draft(b, x, rows)), projected)
-    added_ms = sum(node_ms(new, b.target) for new in b.nodes if new.op_type == "Add")
-    features = b.sample(x)
-    swamped = features is not None and np.abs(position).max() > SWAMPS * np.abs(features).max()
-    if not swamped and added_ms >= node_ms(node, b.target):
-        raise Decline("the term does not swamp the features, and adding it later would not be faster")
+        projected = layer.draft(b, layout.draft(b, _repeated(b, position, shape(total)), rows))
+        unbiased = replace(layer, bias=np.zeros(layer.channels.size))
+        changes[layer.node.outputs[0]] = b.Add(unbiased.draft(b, layout.draft(b, x, rows)), projected)
     return changes
+
+
+def _repeated(b: Draft, value: ir.Value, dims: tuple[int, ...]) -> ir.Value:
+    array = constant(value)
+    return b.expand(value, dims) if array is None else b.exactly(np.broadcast_to(array, dims))
+
+
+def _is_fixed(value: ir.Value, rig: Collection[str]) -> bool:
+    """Whether no input of a frame bears on the value."""
+    if not rig:
+        return constant(value) is not None
+    pending, seen = [value], {value}
+    while pending:
+        value = pending.pop()
+        if value.is_graph_input() and value.name not in rig:
+            return False
+        if (producer := value.producer()) is not None:
+            pending.extend(x for x in reads(producer) if x not in seen)
+            seen.update(reads(producer))
+    return True
 
 
 @rule("attention on [heads, tokens, channels] = the same on a batch of one", "Softmax")

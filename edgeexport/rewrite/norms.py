@@ -40,7 +40,8 @@ def normalized(b: Draft, x: ir.Value, axes: Sequence[int], epsilon: float) -> ir
 )
 def fuse_layer_norm(node: ir.Node, b: Draft) -> Replacement:
     for numerator, denominator in _quotients(node):
-        root, centered = made_by(denominator, "Sqrt"), _centered(numerator)
+        deviation, gamma = with_constant(made_by(numerator, "Mul")) or (numerator, np.ones(()))
+        root, centered = made_by(denominator, "Sqrt"), _centered(deviation)
         guarded = root and with_constant(made_by(root.inputs[0], "Add"))
         if (
             not guarded
@@ -52,7 +53,7 @@ def fuse_layer_norm(node: ir.Node, b: Draft) -> Replacement:
         factor = _variance_factor(guarded[0], *centered)
         if factor is not None and factor > 0:
             result = normalized(b, *centered, guarded[1].item() / factor)
-            return b.Mul(result, factor**-0.5)
+            return b.Mul(result, gamma * factor**-0.5)
     return None
 
 

@@ -30,7 +30,7 @@ def take_pixels(engine: Engine) -> None:
         dims, readers = shape(image), list(image.uses())
         first = next(node for node in engine.graph if image in node.inputs)
         mean, std = statistics(np.broadcast_to(0, dims), spec)
-        image.dtype = ir.DataType.UINT8
+        image.type = ir.TensorType(ir.DataType.UINT8)  # the old type object is shared with the source
         x = engine.builder.insert(first, "Cast", [image], dims, to=int(ir.DataType.FLOAT))
         x = engine.builder.insert(first, "Add", [x, -255 * mean], dims)
         x = engine.builder.insert(first, "Mul", [x, 1 / (255 * std)], dims)

@@ -10,6 +10,7 @@ from edgeexport.npu.target import load_target
 from edgeexport.recipe import Recipe
 from edgeexport.rewrite import rewrite
 from edgeexport.rewrite.draft import Draft
+from edgeexport.rewrite.engine import FAILED
 
 RECIPE = Recipe(model="test")
 TARGETS = {name: load_target(name) for name in ("j6m", "sa8775p")}
@@ -56,6 +57,12 @@ def run(model, feeds):
     return onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), options).run(None, feeds)
 
 
+def without(*op_types):
+    """A target that lacks some ops."""
+    target = TARGETS["j6m"]
+    return target.model_copy(update={"ops": {op: v for op, v in target.ops.items() if op not in op_types}})
+
+
 def ops(model):
     return [node.op_type for node in model.graph]
 
@@ -71,7 +78,7 @@ def rewritten(model, feeds=None, target="j6m", recipe=RECIPE, tolerance=1e-4):
     """
     target = TARGETS[target] if isinstance(target, str) else target
     result = rewrite(model, target, recipe, [feeds or random_feeds(model)])
-    assert not [entry for entry in result.log.declined if "verification failed" in entry.reason]
+    assert not any(FAILED in entry.reason for entry in result.log.declined), result.log.declined
     onnx.checker.check_model(ir.to_proto(result.model), full_check=True)
     assert interface(result.model) == interface(model)
     unseen = feeds or random_feeds(model, seed=50)
