@@ -18,6 +18,7 @@ HOST = "edgeexport.host"  # why the node runs on the host
 RIG = "edgeexport.rig"  # present if the node runs only when the rig changes
 OFFSET = "edgeexport.offset"  # the scalar by which the output lies above its namesake in float.onnx
 GRID = "edgeexport.grid"  # "index" on a sampling grid's producer (or the GridSample) if it must stay exact
+GUARD = "edgeexport.guard"  # on a Gather whose index leaves its range if a condition fails: the message
 
 Arrays = dict[str, np.ndarray]
 """The inputs or the outputs of one run, by name."""

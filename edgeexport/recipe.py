@@ -104,6 +104,8 @@ class Recipe(Section):
     state: dict[str, str] = {}  # input name: the output, or the input, of the previous frame that feeds it
     # Module-path pattern or class name: "file.py:function", which takes the module and returns its stand-in.
     swaps: dict[str, str] = {}
+    swap_args: dict[str, dict[str, Any]] = {}  # by key of `swaps`: further arguments for its function
+    skip_rules: list[str] = []  # names of rewrite rules that must not fire
     device: str = "cpu"
     seed: Annotated[NonNegativeInt, Field(lt=2**32)] = 0
     versions: dict[str, str] = {}  # of the packages that made a bundle; a record, not a requirement

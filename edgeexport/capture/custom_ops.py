@@ -8,9 +8,10 @@ import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
 from edgeexport.errors import UserError
-from edgeexport.graph import Builder, attributes, operand, optional
+from edgeexport.graph import GUARD, Builder, attributes, operand, optional
 
-DOMAINS = ("mmcv", "mmdeploy")
+OWN_DOMAIN = "edgeexport"
+DOMAINS = ("mmcv", "mmdeploy", OWN_DOMAIN)
 # PyTorch's numbering of grid_sample's options, which both libraries pass through.
 MODES = ("linear", "nearest", "cubic")
 PADDINGS = ("zeros", "border", "reflection")
@@ -37,7 +38,8 @@ class _Lowering:
 
     def inputs(self, least: int, most: int) -> list[ir.Value | None]:
         if not least <= len(self.node.inputs) <= most:
-            raise self.refuse(f"{least} to {most} inputs", str(len(self.node.inputs)))
+            counts = " or ".join(map(str, range(least, most + 1)))
+            raise self.refuse(f"{counts} inputs", str(len(self.node.inputs)))
         return [optional(self.node, index) for index in range(most)]
 
     def option(self, name: str, choices: tuple[str, ...]) -> str:
@@ -137,7 +139,17 @@ def _deformable_attention(to: _Lowering) -> ir.Value:
     return op("Transpose", total, perm=[0, 2, 1])
 
 
+def _require(to: _Lowering) -> ir.Value:
+    """ONNX has no assertion, but it defines an index out of range as an error."""
+    zero = to.op("Gather", [0], to.op("Cast", to.op("Not", *to.inputs(1, 1)), to=ir.DataType.INT64))
+    guard = zero.producer()
+    assert guard is not None
+    guard.name, guard.metadata_props[GUARD] = to.builder.name(to.attrs["name"]), to.attrs["message"]
+    return zero
+
+
 LOWERINGS: dict[str, Callable[[_Lowering], ir.Value]] = {
+    "Require": _require,
     "grid_sampler": _grid_sampler,
     "MMCVDeformConv2d": _deform_conv,
     "MMCVModulatedDeformConv2d": _deform_conv,

@@ -53,7 +53,7 @@ def _open_module(recipe: Recipe, module: "nn.Module | None") -> Source:
     model = private_copy(getattr(module, "_orig_mod", module), own_weights=recipe.weights is not None)
     if recipe.weights is not None:
         load_weights(model, recipe.weights)
-    return ModuleSource(model, recipe.outputs, recipe.swaps)
+    return ModuleSource(model, recipe.outputs, recipe.swaps, recipe.swap_args)
 
 
 def capture(source: Source, example: Arrays, probes: Sequence[Arrays] = ()) -> ir.Model:

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from edgeexport.capture.assertions import AssertionReplay
-from edgeexport.capture.export import SWAP_REMEDY, blame, quiet, to_onnx, to_tensor
+from edgeexport.capture.export import SWAP_REMEDY, blame, to_onnx, to_tensor
 from edgeexport.capture.source import difference, select_outputs
 from edgeexport.capture.swaps import apply_swaps
 from edgeexport.data.inputs import Port, describe
 from edgeexport.errors import UserError
 from edgeexport.graph import Arrays
-from edgeexport.progress import note
+from edgeexport.progress import note, quiet
 
 _COPIED = (nn.Module, dict, list, tuple, set, types.MethodType, functools.partial)
 
@@ -29,12 +29,16 @@ class ModuleSource:
     needs_verifying = True
 
     def __init__(
-        self, model: nn.Module, outputs: Collection[str] = (), swaps: Mapping[str, str] | None = None
+        self,
+        model: nn.Module,
+        outputs: Collection[str] = (),
+        swaps: Mapping[str, str] | None = None,
+        swap_args: Mapping[str, Mapping[str, object]] | None = None,
     ) -> None:
         """`model` becomes ours: pass a `private_copy` of a module that somebody else holds."""
         self._model = model.eval()
         self._wanted = outputs
-        self._swaps = swaps or {}
+        self._swaps, self._swap_args = swaps or {}, swap_args or {}
         self.ports = _ports(model)
 
     def run(self, feeds: Arrays) -> Arrays:
@@ -44,7 +48,7 @@ class ModuleSource:
         model = self._model
         if self._swaps:
             model = private_copy(model)
-            for swap in apply_swaps(model, self._swaps):
+            for swap in apply_swaps(model, self._swaps, self._swap_args):
                 change = difference(
                     self.run(example), _Call(model, list(example), self._wanted).evaluate(example)
                 )

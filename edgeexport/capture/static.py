@@ -9,8 +9,10 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from edgeexport.capture.custom_ops import lower_custom_ops
+from edgeexport.capture.newer_ops import inline_newer_ops
 from edgeexport.errors import UserError, first_line
-from edgeexport.graph import MODULE, OPSET, SOURCE, Arrays, Builder
+from edgeexport.graph import GUARD, MODULE, OPSET, SOURCE, Arrays, Builder
+from edgeexport.progress import quiet
 
 OLDEST_OPSET = 11
 IR_VERSION = 10  # the one that came with opset 21
@@ -21,6 +23,7 @@ _NOT_USER_CODE = re.compile(r"[\\/]torch[\\/]|edgeexport[\\/]capture[\\/]|^<")
 
 def make_static(model: ir.Model, example: Arrays, outputs: Mapping[str, int]) -> ir.Model:
     """Change `model` in place: opset 21, the example's input shapes, the chosen outputs, only our marks."""
+    inline_newer_ops(model)
     if model.functions:
         common.InlinePass()(model)
     graph = model.graph
@@ -70,6 +73,7 @@ def _origin_marks(node: ir.Node) -> dict[str, str]:
     frames = _FRAME.findall(props.get("pkg.torch.onnx.stack_trace", ""))
     lines = [f"{PureWindowsPath(file).name}:{line}" for file, line in frames if is_user_code(file)]
     marks = {MODULE: props.get(MODULE, module), SOURCE: props.get(SOURCE, lines[-1] if lines else "")}
+    marks[GUARD] = props.get(GUARD, "")
     return {key: text for key, text in marks.items() if text}
 
 
@@ -99,7 +103,8 @@ def _convert_opset(model: ir.Model) -> None:
         model.opset_imports.setdefault(node.domain, 1)
     reason = "It uses ops that opset 21 lacks."
     try:
-        convert_version(model, OPSET, fallback=True)
+        with quiet():
+            convert_version(model, OPSET, fallback=True)
     except Exception as error:  # ONNX's converter reports through assertions in C++
         reason = first_line(error.__cause__ or error)
     if model.opset_imports[""] != OPSET:

@@ -9,15 +9,19 @@ from edgeexport.capture.factory import make_module
 from edgeexport.errors import UserError, suggest
 
 
-def apply_swaps(model: nn.Module, swaps: Mapping[str, str]) -> Iterator[str]:
+def apply_swaps(
+    model: nn.Module, swaps: Mapping[str, str], arguments: Mapping[str, Mapping[str, object]]
+) -> Iterator[str]:
     """Change `model` one entry at a time, and describe each, so that the caller can verify it alone."""
+    for pattern in arguments.keys() - swaps.keys():
+        raise UserError(f"swap_args: '{pattern}' is no key of `swaps`.{suggest(pattern, swaps)}")
     for pattern, function in swaps.items():
         modules = {path: module for path, module in model.named_modules(remove_duplicate=False) if path}
         swapped: list[str] = []
         for path, module in modules.items():
             matches = fnmatchcase(path, pattern) or type(module).__name__ == pattern
             if matches and not any(path.startswith(f"{outer}.") for outer in swapped):
-                model.set_submodule(path, make_module(function, module).eval())
+                model.set_submodule(path, make_module(function, module, **arguments.get(pattern, {})).eval())
                 swapped.append(path)
         if not swapped:
             known = [*modules, *(type(module).__name__ for module in modules.values())]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from edgeexport.errors import UserError
-from edgeexport.graph import OPSET, attributes
+from edgeexport.graph import GUARD, OPSET, attributes
 from edgeexport.ops.op import as_tuple
 from edgeexport.ops.session import open_session
 from edgeexport.ops.table import lookup
@@ -23,7 +23,14 @@ def float_kernel(node: ir.Node, device: str | torch.device = "cpu") -> Compute:
     op, attrs = lookup(node), attributes(node)
     if op is None:
         return _Fallback(node, device)
-    return lambda inputs: as_tuple(op.kernel(attrs, *inputs))
+    guard = node.metadata_props.get(GUARD)
+
+    def compute(inputs: Sequence[Any]) -> tuple[Tensor, ...]:
+        if guard is not None and inputs[1].any():
+            raise UserError(guard)
+        return as_tuple(op.kernel(attrs, *inputs))
+
+    return compute
 
 
 class _Fallback:
