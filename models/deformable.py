@@ -1,42 +1,106 @@
-"""Modulated deformable convolution (Zhu et al., 2019), under mmcv's parameter names."""
+"""Attention that samples a map at a few positions a query. Maps are [B, H, W, C], queries [B, Q, C].
+
+Positions are (x, y), from 0 to 1 between the map's outer edges.
+"""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 
-class DeformableConv(nn.Conv2d):
-    """A 3x3 convolution, whose taps are shifted and weighted by an ordinary convolution of the input."""
+def weighted_samples(values: Tensor, positions: Tensor, weights: Tensor, nearest: bool = False) -> Tensor:
+    """Each head sums samples of its channels at `positions` [B, Q, heads, P, 2] by `weights` [B, Q, heads, P].
 
-    def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
-        super().__init__(inputs, outputs, 3, stride, padding=1, bias=False)
-        self.conv_offset = nn.Conv2d(inputs, 27, 3, stride, padding=1)
-        for parameter in self.conv_offset.parameters():
-            nn.init.zeros_(parameter)
+    Samples are bilinear with zeros outside, or those of the nearest cell inside.
+    """
+    batch, _, heads, _ = weights.shape
+    maps = values.permute(0, 3, 1, 2).unflatten(1, (heads, -1)).flatten(0, 1)
+    grid = (2 * positions - 1).transpose(1, 2).flatten(0, 1)
+    mode, padding = ("nearest", "border") if nearest else ("bilinear", "zeros")
+    samples = functional.grid_sample(maps, grid, mode, padding, align_corners=False)
+    sums = (samples * weights.transpose(1, 2).flatten(0, 1)[:, None]).sum(-1)
+    return sums.unflatten(0, (batch, heads)).flatten(1, 2).transpose(1, 2)
 
-    def forward(self, x: Tensor) -> Tensor:
-        shifts, weights = self.conv_offset(x).split((18, 9), 1)
-        return deform_conv(x, self.weight, shifts, weights.sigmoid(), self.stride[0])
+
+def _cells(maps: Tensor) -> Tensor:
+    return maps.new_tensor([maps.shape[2], maps.shape[1]])
 
 
-def deform_conv(x: Tensor, kernel: Tensor, shifts: Tensor, weights: Tensor, stride: int) -> Tensor:
-    """`shifts` [B, 18, h, w] holds (down, right) in pixels for each tap; `weights` is [B, 9, h, w]."""
-    batch, _, rows, columns = weights.shape
-    if torch.compiler.is_exporting():
-        # ONNX has this operator and PyTorch does not. It is captured whole, as mmcv's and torchvision's are.
-        return torch.onnx.ops.symbolic(
-            "DeformConv",
-            (x, kernel, shifts, x.new_zeros(len(kernel)), weights),
-            {"kernel_shape": [3, 3], "pads": [1, 1, 1, 1], "strides": [stride, stride]},
-            dtype=x.dtype,
-            shape=(batch, len(kernel), rows, columns),
-            version=21,
+class DeformableSampling(nn.Module):
+    """Deformable attention (Zhu et al., 2021) on one level, before its output projection."""
+
+    def __init__(self, width: int, heads: int, points: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.sampling_offsets = nn.Linear(width, heads * points * 2)  # in cells
+        self.attention_weights = nn.Linear(width, heads * points)
+        self.value_proj = nn.Linear(width, width)
+
+    def forward(self, query: Tensor, maps: Tensor, references: Tensor) -> Tensor:
+        """The points of a head take turns among a query's `references` [B, Q, R, 2]."""
+        offsets = self.sampling_offsets(query).unflatten(-1, (self.heads, -1, references.shape[2], 2))
+        positions = references[:, :, None, None] + offsets / _cells(maps)
+        weights = self.attention_weights(query).unflatten(-1, (self.heads, -1)).softmax(-1)
+        return weighted_samples(self.value_proj(maps), positions.flatten(3, 4), weights)
+
+
+class DeformableAttention(DeformableSampling):
+    def __init__(self, width: int, heads: int, points: int) -> None:
+        super().__init__(width, heads, points)
+        self.output_proj = nn.Linear(width, width)
+
+    def forward(self, query: Tensor, maps: Tensor, references: Tensor) -> Tensor:
+        return self.output_proj(super().forward(query, maps, references))
+
+
+class TemporalAttention(nn.Module):
+    """BEVFormer's self-attention (Li et al., 2022): the mean of a look at the last BEV and one at this one."""
+
+    def __init__(self, width: int, heads: int, points: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.sampling_offsets = nn.Linear(2 * width, heads * 2 * points * 2)
+        self.attention_weights = nn.Linear(2 * width, heads * 2 * points)
+        self.value_proj, self.output_proj = nn.Linear(width, width), nn.Linear(width, width)
+
+    def forward(self, query: Tensor, bev: Tensor, references: Tensor, last: Tensor | None = None) -> Tensor:
+        """Without a `last` BEV, this one stands in for it."""
+        query = torch.cat(((bev if last is None else last).flatten(1, 2), query), -1)
+        offsets = self.sampling_offsets(query).unflatten(-1, (self.heads, 2, -1, 2))
+        weights = self.attention_weights(query).unflatten(-1, (self.heads, 2, -1)).softmax(-1)
+        positions = references[:, :, None, None] + offsets / _cells(bev)
+        present = self.value_proj(bev)
+        past = present if last is None else self.value_proj(last)
+        first, second = (
+            weighted_samples(values, positions[:, :, :, copy], weights[:, :, :, copy])
+            for copy, values in enumerate((past, present))
         )
-    taps = torch.arange(9, device=x.device)[:, None, None]
-    down = shifts[:, 0::2] + taps // 3 - 1 + stride * torch.arange(rows, device=x.device)[:, None]
-    right = shifts[:, 1::2] + taps % 3 - 1 + stride * torch.arange(columns, device=x.device)
-    grid = torch.stack(((2 * right + 1) / x.shape[3] - 1, (2 * down + 1) / x.shape[2] - 1), -1)
-    samples = (
-        functional.grid_sample(x, grid.flatten(1, 2), align_corners=False) * weights.flatten(1, 2)[:, None]
-    )
-    return functional.conv2d(samples.reshape(batch, -1, rows, columns), kernel.flatten(1)[..., None, None])
+        return self.output_proj((first + second) / 2)
+
+
+class KernelSampling(nn.Module):
+    """Geometry-guided kernel attention (GKT; Chen et al., 2022): a window of whole cells, one head a reference."""
+
+    taps: Tensor
+
+    def __init__(self, width: int, heads: int, window: tuple[int, int] = (5, 3)) -> None:
+        super().__init__()
+        self.heads = heads
+        taps = torch.cartesian_prod(*(torch.arange(side) - side // 2 for side in window))
+        self.register_buffer("taps", taps.float(), persistent=False)
+        self.attention_weights = nn.Linear(width, heads * len(taps))
+        self.value_proj = nn.Linear(width, width)
+
+    def forward(self, query: Tensor, maps: Tensor, references: Tensor) -> Tensor:
+        cells = (references[..., None, :] * _cells(maps) + self.taps).round()
+        weights = self.attention_weights(query).unflatten(-1, (self.heads, -1)).softmax(-1)
+        return weighted_samples(self.value_proj(maps), (cells + 0.5) / _cells(maps), weights, nearest=True)
+
+
+class PlainSampling(nn.Module):
+    """Inverse perspective mapping: the features at the references themselves, whatever the query."""
+
+    def forward(self, query: Tensor, maps: Tensor, references: Tensor) -> Tensor:
+        grid = 2 * references - 1
+        samples = functional.grid_sample(maps.permute(0, 3, 1, 2), grid, align_corners=False)
+        return samples.mean(-1).transpose(1, 2)

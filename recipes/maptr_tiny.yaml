@@ -1,0 +1,15 @@
+# MapTR-tiny with the GKT encoder; seeded weights unless --weights gives the authors'
+model: edgeexport.models.maptr:maptr_tiny
+seeded: true
+inputs:
+  images:
+    shape: [6, 3, 480, 800]
+    image: {color: rgb, resize: stretch, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
+  lidar2img: {shape: [6, 4, 4]}
+  can_bus: {shape: [18]}
+rig: [lidar2img]
+outputs: [logits, points]
+swaps:
+  CameraAttention: edgeexport.models.swaps:SampledCameraAttention
+target: j6m
+precision: auto

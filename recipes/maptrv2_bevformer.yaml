@@ -1,0 +1,14 @@
+# Horizon's MapTRv2: ResNet-50 and BEVFormer's encoder on 100x50 cells; seeded weights
+model: edgeexport.models.maptr:maptrv2_bevformer
+seeded: true
+inputs:
+  images:
+    shape: [6, 3, 480, 800]
+    image: {color: rgb, resize: stretch, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
+  lidar2img: {shape: [6, 4, 4]}
+rig: [lidar2img]
+outputs: [logits, points]
+swaps:
+  CameraAttention: edgeexport.models.swaps:SampledCameraAttention
+target: j6m
+precision: auto
