@@ -23,6 +23,7 @@ check: $(VENV)/.dev
 
 benchmark: $(VENV)/.runtime
 	$(PYTHON) -m benchmarks.recipes $(ARGS)
+	$(PYTHON) -m benchmarks.rewriting
 
 # ARGS="FLOAT.onnx CALIB COCO --judge JUDGE.py"
 benchmark-peers: $(VENV)/.runtime

@@ -1,6 +1,10 @@
 """Progress bars and notes. Both go to stderr, so that stdout holds only results."""
 
-from collections.abc import Iterable
+import contextlib
+import io
+import logging
+import warnings
+from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from rich.console import Console
@@ -22,3 +26,15 @@ def track(items: Iterable[T], description: str) -> Iterable[T]:
         return rich_track(items, description, console=console, transient=True)
     note(f"{description} ...")
     return items
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Exporters and converters warn about their own internals, and print whole graphs when they fail."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(disabled)

@@ -30,6 +30,8 @@ class AssertionReplay(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
+        if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
+            return args[0].detach()  # the same values; `.data` would hide them from the tracer
         site = _assertion_site() if getattr(func, "__name__", "") in _READS else None
         if site in self._answers and torch.compiler.is_exporting():
             return self._answers[site]

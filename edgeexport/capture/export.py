@@ -1,12 +1,8 @@
 """From a traced PyTorch program to a verified ONNX graph."""
 
-import contextlib
-import io
-import logging
 import re
 import traceback
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +13,7 @@ from edgeexport.capture.assertions import drop_assertion_nodes
 from edgeexport.capture.static import is_user_code, make_static
 from edgeexport.errors import UserError, first_line
 from edgeexport.graph import OPSET, Arrays
+from edgeexport.progress import quiet
 
 SWAP_REMEDY = (
     "Write it with tensor operations of fixed shape, or name a stand-in for its module under `swaps`."
@@ -56,18 +53,6 @@ def blame(error: BaseException) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_user_code(frame.filename)]
     where = "".join(f"{Path(frame.filename).name}:{frame.lineno} `{frame.line}`: " for frame in frames[-1:])
     return where + first_line(error)
-
-
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """The exporters warn about their own internals, and print whole graphs when they fail."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(disabled)
 
 
 def to_tensor(array: np.ndarray) -> torch.Tensor:

@@ -18,12 +18,13 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree
 
-from edgeexport.capture.export import quiet, to_onnx, to_tensor
+from edgeexport.capture.export import to_onnx, to_tensor
 from edgeexport.capture.module import output_name
 from edgeexport.capture.source import select_outputs
 from edgeexport.data.inputs import Port
 from edgeexport.errors import UserError, first_line
 from edgeexport.graph import Arrays
+from edgeexport.progress import quiet
 
 _GRAPH = "models/model.json"
 _CONFIGS = ("data/weights/model_weights_config.json", "data/constants/model_constants_config.json")

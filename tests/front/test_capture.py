@@ -73,11 +73,11 @@ def careful(x):
         raise ValueError("too large")
     torch._check_tensor_all(x < 100)
     torch._assert_async((x < 100).all())
-    return x.relu()
+    return x.data.relu()
 
 
 def test_runtime_assertions_are_dropped():
-    assert [node.op_type for node in verified(Apply(careful)).graph] == ["Relu"]
+    assert [node.op_type for node in verified(Apply(careful)).graph if node.op_type != "Identity"] == ["Relu"]
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ def written(tmp_path, text, encoding="utf-8"):
 @pytest.mark.parametrize("name", builtin_recipes())
 def test_builtin_recipes_fix_every_shape(name):
     inputs = load_recipe(name).inputs
-    assert inputs and all(spec.shape for spec in inputs.values())
+    assert inputs and all(spec.shape is not None for spec in inputs.values())
 
 
 def test_paths_are_relative_to_the_file_and_options_to_the_working_directory(tmp_path, monkeypatch):
