@@ -23,6 +23,13 @@ class Figure:
     unit: Literal["AP", "dB", "%"]
     interval: tuple[float, float] | None = None  # 95%, by bootstrap over samples
 
+    def __str__(self) -> str:
+        interval = (
+            f" (95% interval {self.interval[0]:.1f} to {self.interval[1]:.1f})" if self.interval else ""
+        )
+        goal = "" if self.goal is None else f", goal {self.goal:g}"
+        return f"{self.name} {self.value:.2f} {self.unit}{interval}{goal}"
+
     @property
     def passed(self) -> bool:
         return self.goal is None or self.value >= self.goal
@@ -48,6 +55,9 @@ class Verdict:
     @property
     def passed(self) -> bool:
         return not self.faults and all(figure.passed for figure in self.figures)
+
+    def failures(self) -> list[str]:
+        return [*(f"Goal missed: {figure}." for figure in self.figures if not figure.passed), *self.faults]
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -1,0 +1,99 @@
+"""A model's results, drawn on the sample's picture."""
+
+import colorsys
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw, ImageFont
+
+from edgeexport.data.images import open_image
+from edgeexport.data.sample import Sample
+from edgeexport.graph import Arrays
+from edgeexport.verify import Judge
+from edgeexport.verify.detections import Detections
+from edgeexport.verify.task import input_picture, picture_boxes
+
+TOP_CLASSES = 3
+
+
+def draw(sample: Sample, outputs: Arrays, judge: Judge) -> Image.Image | None:
+    """Confident boxes, a map of classes or the best classes. None without a picture, or any of these."""
+    for head in judge.heads(outputs):
+        if (boxes := picture_boxes(head, outputs, sample)) is not None:
+            return draw_boxes(sample, boxes.above(head.confidence), {})
+    scores = [
+        outputs[name] for name, x in judge.outputs.items() if x.kind in ("class_logits", "class_scores")
+    ]
+    if not scores or scores[0].shape[:1] != (1,) or input_picture(sample) is None:
+        return None
+    image = background(sample)
+    if scores[0].ndim == 4:
+        return _overlay(image, scores[0][0].argmax(0), sample)
+    if scores[0].ndim != 2:
+        return None
+    values = torch.tensor(scores[0][0])
+    best = (values if 0 <= values.min() <= values.max() <= 1 else values.softmax(0)).topk(
+        min(TOP_CLASSES, len(values))
+    )
+    top = 0.0
+    for score, label in zip(best.values.tolist(), best.indices.tolist(), strict=True):
+        top += _caption(image, (0, top), f"class {label} {score:.2f}", _colour(label))
+    return image
+
+
+def draw_boxes(
+    sample: Sample, boxes: Detections, names: Mapping[int, str], width: int | None = None
+) -> Image.Image:
+    """`boxes` as `picture_boxes` gives them. Scaling to `width` comes first, so that text stays sharp."""
+    image = background(sample)
+    zoom = (width or image.width) / image.width
+    image = image.resize((round(image.width * zoom), max(1, round(image.height * zoom))))
+    pen = ImageDraw.Draw(image)
+    for index in reversed(range(len(boxes))):  # the most confident on top
+        label = int(boxes.classes[index])
+        corners = (
+            np.nan_to_num(boxes.coordinates[index] * zoom).clip(0, np.array(image.size * 2) - 1).tolist()
+        )
+        pen.rectangle(corners, outline=_colour(label), width=max(2, image.width // 400))
+        text = f"{names.get(label, f'class {label}')} {boxes.scores[index]:.2f}"
+        _caption(image, (corners[0], corners[1]), text, _colour(label))
+    return image
+
+
+def background(sample: Sample) -> Image.Image:
+    """The sample's file or, for a sample that has none, its input tensor stretched to full contrast."""
+    if sample.picture is not None:
+        return open_image(sample.picture)
+    array = input_picture(sample)
+    assert array is not None
+    array = array[..., :3].astype(np.float32) - array.min((0, 1))[:3]
+    pixels = (255 * array / array.max((0, 1)).clip(min=1e-12)).astype(np.uint8)
+    return Image.fromarray(pixels if pixels.shape[-1] == 3 else pixels[..., 0]).convert("RGB")
+
+
+def _overlay(image: Image.Image, classes: np.ndarray, sample: Sample) -> Image.Image:
+    palette = np.array([_colour(label) for label in range(classes.max() + 1)], np.uint8)
+    region = sample.region if sample.picture and sample.region else (0, 0, *image.size)
+    x0, y0, x1, y1 = map(round, region)
+    tinted = image.copy()
+    tinted.paste(
+        Image.fromarray(palette[classes]).resize((x1 - x0, y1 - y0), Image.Resampling.NEAREST), (x0, y0)
+    )
+    return Image.blend(image, tinted, 0.5)
+
+
+def _caption(image: Image.Image, corner: tuple[float, float], text: str, colour: tuple[int, ...]) -> float:
+    """Returns the caption's height."""
+    pen, size = ImageDraw.Draw(image), max(12, image.width // 50)
+    font = ImageFont.load_default(size)
+    width, height = pen.textlength(text := " ".join(text.split()), font) + 6, size + 4
+    x, y = max(0, min(corner[0], image.width - width)), corner[1]
+    pen.rectangle((x, y, x + width, y + height), fill=colour)
+    pen.text((x + 3, y + 1), text, fill="black", font=font)
+    return height
+
+
+def _colour(label: int) -> tuple[int, ...]:
+    """Steps of the golden angle keep the hues of nearby classes far apart."""
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(label * 0.618 % 1, 0.6, 1.0))

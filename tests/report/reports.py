@@ -1,0 +1,37 @@
+"""Reports of a small network whose names are awkward."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from edgeexport.data.sample import Sample
+from edgeexport.graph import MODULE
+from edgeexport.npu.latency import HostOp, estimate
+from edgeexport.npu.presets import preset_widths
+from edgeexport.quantize import CurvePoint
+from edgeexport.report.report import Report
+from edgeexport.verify.check import Scene
+from edgeexport.verify.detections import Detections
+from tests.verify.exports import TARGET, checked, network, samples
+
+AWKWARD = '=1+1,"<img src=x onerror=alert(1)>"</script>&\x1b[0m'
+
+
+def report(failing=False, precision="int8"):
+    model = network()
+    model.graph[0].metadata_props[MODULE] = AWKWARD
+    boxes = Detections(np.array([0.95]), np.array([1]), np.array([[8.0, 8, 40, 30]]))
+    sample = Sample(AWKWARD, {"image": np.random.default_rng(0).normal(size=(1, 3, 48, 64))})
+    check = replace(checked(model, samples(4 if failing else 1)), scenes=[Scene(sample, boxes, boxes[:0])])
+    priced = estimate(model.graph, preset_widths(model.graph, TARGET, precision), TARGET)
+    fired = {"rule": "fold", "identity": "a < b", "exact": True, "count": 2, "error": None, "gain_ms": 0.1}
+    declined = {"rule": "pad", "reason": "no gain", "count": 1, "node": "n", "module": AWKWARD, "source": ""}
+    return Report(
+        AWKWARD,
+        replace(priced, host_ops=[HostOp(AWKWARD, "TopK", "the target has no TopK", 0.2, False)]),
+        "j6m",
+        precision,
+        rewrites={"rewrites": [fired], "declined": [declined]},
+        curve=[CurvePoint(0.4, 1.0, "y SQNR", 22.0, False), CurvePoint(0.5, 1.1, "y SQNR", 31.0, True)],
+        check=check,
+    )
