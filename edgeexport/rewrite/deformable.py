@@ -185,16 +185,16 @@ def fold_grid_factors(node: ir.Node, b: Draft) -> Replacement:
     return {grid: b.reshape(b.transpose(result, (0, 2, 1, 3)), shape(grid))}
 
 
-def _pieces(x: ir.Value, axis: int) -> list[ir.Value] | None:
-    """The tensors that, apart from reshapes, `x` is the concatenation of along `axis`."""
+def _pieces(x: ir.Value, dims: Sequence[int], axis: int) -> list[ir.Value] | None:
+    """The tensors that `x`, reshaped to `dims`, is the concatenation of along `axis`."""
     source = x
     while reshape := made_for_one(source, "Reshape"):
         source = operand(reshape, 0)
     concat = made_for_one(source, "Concat")
-    if concat is None or math.prod(shape(source)[: axis_of(concat)]) != math.prod(shape(x)[:axis]):
+    if concat is None or math.prod(shape(source)[: axis_of(concat)]) != math.prod(dims[:axis]):
         return None
     pieces = [piece for piece in concat.inputs if piece is not None]
-    return None if any(size(piece) % (size(x) // shape(x)[axis]) for piece in pieces) else pieces
+    return None if any(size(piece) % (size(x) // dims[axis]) for piece in pieces) else pieces
 
 
 @rule(
@@ -211,7 +211,7 @@ def sum_by_level(node: ir.Node, b: Draft) -> Replacement:
     dims = shape(product.outputs[0])
     for samples, weights in either_way(product):
         for axis in (axis % len(dims) for axis in axes):
-            if shape(samples) != dims or (pieces := _pieces(samples, axis)) is None:
+            if shape(samples) != dims or (pieces := _pieces(samples, dims, axis)) is None:
                 continue
             weights = b.reshape(weights, (1,) * (len(dims) - len(shape(weights))) + shape(weights))
             total, start = None, 0
@@ -225,4 +225,14 @@ def sum_by_level(node: ir.Node, b: Draft) -> Replacement:
     return None
 
 
-RULES = (fold_grid_factors, sum_by_level)
+@rule("flatten(stack(samples)) = concat(samples), which stays at rank 4", "Reshape", stage=Stage.FUSE)
+def concatenate_levels(node: ir.Node, b: Draft) -> Replacement:
+    dims = shape(node.outputs[0])
+    if not (0 < len(dims) <= 4 < len(shape(node.inputs[0])) and all(dims)):
+        return None
+    if (pieces := _pieces(operand(node, 0), dims, len(dims) - 1)) is None:
+        return None
+    return b.concat([b.reshape(piece, (*dims[:-1], -1)) for piece in pieces], len(dims) - 1)
+
+
+RULES = (fold_grid_factors, sum_by_level, concatenate_levels)

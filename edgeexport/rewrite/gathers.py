@@ -13,6 +13,7 @@ import onnx_ir as ir
 from edgeexport.graph import GRID, HOST, constant, is_constant, is_float, operand, shape, size
 from edgeexport.npu.latency import node_ms
 from edgeexport.rewrite.draft import Draft
+from edgeexport.rewrite.layers import ACTIVATIONS, Layer
 from edgeexport.rewrite.layout import inverse, permutation
 from edgeexport.rewrite.match import attribute, axis_of, made_by, made_for_one, read_by
 from edgeexport.rewrite.rule import Decline, Replacement, Stage, rule
@@ -21,6 +22,8 @@ from edgeexport.rewrite.sampling import centres, sample
 # Cells on one axis of a map. An int16 grid then misses a centre by at most an eighth of a cell.
 LONGEST_AXIS = 1 << 14
 INDEX_MOVES = ("Reshape", "Transpose", "Slice", "Expand", "Tile", "Cast")
+BY_ELEMENT = ("Add", "Mul", "Sigmoid", *ACTIVATIONS)
+MAX_DEPTH = 16
 
 
 def without_repeats(b: Draft, index: ir.Value) -> ir.Value:
@@ -173,4 +176,37 @@ def gather_by_sampling(node: ir.Node, b: Draft) -> Replacement:
     return _sampled(node, b, data, _from_the_front(b, _int64(b, index), shape(data)[axis]), axes, order)
 
 
-RULES = (gather_rows, gather_by_sampling)
+def _selected(b: Draft, x: ir.Value, index: ir.Value, rows: int, depth: int) -> ir.Value:
+    """The rows `index` of x as [rows, -1], taken as far upstream as the rows are independent."""
+    node = made_for_one(x, "Reshape", "Gemm", "LayerNormalization", *BY_ELEMENT) if depth else None
+    if node is not None and all(size(value) % rows == 0 for value in node.inputs[:1]):
+        if node.op_type == "Reshape":
+            return _selected(b, operand(node, 0), index, rows, depth - 1)
+        is_row = shape(x)[-1] * rows == size(x)
+        tables = [value for value in node.inputs[1:] if value is not None]
+        if is_row and Layer.of(node):
+            axis = {"axis": -1} if node.op_type == "LayerNormalization" else {}
+            return b.copy(node, _selected(b, operand(node, 0), index, rows, depth - 1), *tables, **axis)
+        if node.op_type in BY_ELEMENT and shape(node.inputs[0]) == shape(x) and all(map(is_constant, tables)):
+            others = [
+                value
+                if value is None or not shape(value)
+                else _selected(b, b.expand(value, shape(x)), index, rows, 0)
+                for value in node.inputs[1:]
+            ]
+            return b.copy(node, _selected(b, operand(node, 0), index, rows, depth - 1), *others)
+    return b.Gather(b.reshape(x, (rows, -1)), index)
+
+
+@rule("f(x)[i] = f(x[i]), for layers f that treat each row alone", "Gather", stage=Stage.TUNE, must_pay=True)
+def select_first(node: ir.Node, b: Draft) -> Replacement:
+    """A two-stage detector predicts a box for every token, and keeps a few hundred."""
+    data, index, axis = operand(node, 0), operand(node, 1), axis_of(node)
+    rows = shape(data)[axis]
+    if not is_float(data) or math.prod(shape(data)[:axis]) != 1 or not 0 < size(index) < rows:
+        return None
+    result = _selected(b, data, b.reshape(index, (-1,)), rows, MAX_DEPTH)
+    return b.reshape(result, shape(node.outputs[0])) if any(n.op_type == "Gemm" for n in b.nodes) else None
+
+
+RULES = (gather_rows, select_first, gather_by_sampling)

@@ -140,7 +140,7 @@ def _holds_logit(value: ir.Value, seen: set[ir.Value], depth: int = 0) -> bool:
     """Whether the value is a sum with a logit in it, or is pieced together from one."""
     if _logit(value):
         return True
-    node = made_by(value, "Add", "Concat", *MOVES)
+    node = made_by(value, "Add", "Sub", "Concat", *MOVES)
     if node is None or depth > MAX_DEPTH or value in seen:
         return False
     seen.add(value)
@@ -161,7 +161,11 @@ def _odds(b: Draft, z: ir.Value) -> list[ir.Value]:
         return [filled(1.0), filled(1.0), z]
     if node.op_type in MOVES:
         return [b.copy(node, part, *node.inputs[1:]) for part in _odds(b, operand(node, 0))]
-    parts = zip(*(_odds(b, x) for x in node.inputs if x is not None), strict=True)
+    terms = [_odds(b, x) for x in node.inputs if x is not None]
+    if node.op_type == "Sub":
+        a, complement, d = terms[1]
+        terms[1] = [complement, a, b.Neg(d)]
+    parts = zip(*terms, strict=True)
     if node.op_type == "Concat":
         return [b.copy(node, *pieces) for pieces in parts]
     combined = []

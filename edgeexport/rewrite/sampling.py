@@ -9,7 +9,7 @@ import onnx_ir as ir
 from edgeexport.graph import operand, optional, shape
 from edgeexport.rewrite.draft import Draft, Operand
 from edgeexport.rewrite.match import attribute
-from edgeexport.rewrite.rule import Decline, Replacement, rule
+from edgeexport.rewrite.rule import Decline, Replacement, Stage, rule
 
 MAX_PLANAR_SAMPLES = 1 << 28  # a gigabyte in float
 
@@ -90,4 +90,19 @@ def sample_volume(node: ir.Node, b: Draft) -> Replacement:
     return b.reshape(total, shape(node.outputs[0]))
 
 
-RULES = (deformable_convolution, sample_volume)
+@rule(
+    "GridSample on rows of points = the same on one list of them",
+    "GridSample",
+    stage=Stage.TUNE,
+    must_pay=True,
+)
+def list_points(node: ir.Node, b: Draft) -> Replacement:
+    """Short rows, such as the four points of a query, leave most of each tile empty."""
+    dims = shape(node.inputs[1])
+    if len(dims) != 4 or min(dims[1:3]) <= 1 or b.target.refusal(node):
+        return None
+    samples = b.copy(node, node.inputs[0], b.reshape(operand(node, 1), (dims[0], 1, -1, 2)))
+    return b.reshape(samples, shape(node.outputs[0]))
+
+
+RULES = (deformable_convolution, sample_volume, list_points)
