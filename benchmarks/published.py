@@ -76,7 +76,7 @@ DESIGNS = {
     ),
     "Hexagon": Design(
         ("sa8775p", "qcs8550"),
-        dict(zip(FITTED, (16384, 1024, 256, 128, 16, 64, 8, 50, 1000, 0.3), strict=True)),
+        dict(zip(FITTED, (16384, 1024, 256, 128, 8, 64, 8, 50, 1000, 0.3), strict=True)),
         float("inf"),
     ),
 }

@@ -30,7 +30,8 @@ class Demand(NamedTuple):
 
 
 BOUNDS = (
-    "compute", "compute", "results", "vector", "vector", "layout", "sampling", "indexing", "memory", "start-up",
+    "compute", "compute", "results", "vector", "vector",
+    "layout", "sampling", "indexing", "memory", "start-up",
 )  # fmt: skip
 
 
@@ -86,7 +87,7 @@ def engine_demand(node: ir.Node, limits: OpSpec, tile: Alignment) -> tuple[Deman
     return demand, _waste(count_macs(node), demand.macs + demand.depthwise_macs)
 
 
-def at_widths(work: Demand, signature: Signature, dram_bytes: float) -> Demand:
+def at_widths(work: Demand, signature: Signature, dram_bytes: float, rates: Rates) -> Demand:
     """`work` as an op of its own. Each 16-bit factor of a product doubles it, as 16-bit elements do."""
     first, second = (bits / 8 for bits in (*signature.reads, 8, 8)[:2])
     written = 2 if signature.writes > 8 else 1
@@ -95,7 +96,7 @@ def at_widths(work: Demand, signature: Signature, dram_bytes: float) -> Demand:
         depthwise_macs=work.depthwise_macs * first * second,
         results=work.results * written,
         vector=work.vector * max(first, written),
-        normalize=work.normalize * max(first, written),
+        normalize=work.normalize * (rates.normalize_16_cost if max(first, written) > 1 else 1),
         layout=work.layout * max(first, written),
         samples=work.samples * first,
         gathers=work.gathers,

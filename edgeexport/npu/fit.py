@@ -106,7 +106,7 @@ class BoardFit:
             )
         errors = [abs(row.fitted_ms / row.measured_ms - 1) for row in self.rows]
         lines.append(
-            f"The estimates miss by {statistics.median(errors):.0%} at the median, {max(errors):.0%} at worst."
+            f"Error of the estimates: median {statistics.median(errors):.0%}, worst {max(errors):.0%}."
         )
         if len(self.rows) < len(FITTED):
             lines.append("With so few models, the rates stay near the base target's proportions.")

@@ -9,11 +9,12 @@ import onnx_ir as ir
 
 from edgeexport.graph import RIG, is_constant, is_float, operand, origin, size
 from edgeexport.npu.demand import BOUNDS, Demand, at_widths, count_macs, duration_ms, engine_demand, unit_ms
+from edgeexport.npu.host import copy_ms, host_cost
 from edgeexport.npu.placement import place
 from edgeexport.npu.pricing import Pricer, item_bytes
 from edgeexport.npu.program import ACTIVATIONS, Widths, following_activation
 from edgeexport.npu.target import Signature, Target, output_path
-from edgeexport.ops import lookup, operands
+from edgeexport.ops import operands
 
 __all__ = ["Estimate", "HostOp", "OpCost", "Pricer", "estimate", "node_ms"]
 
@@ -137,14 +138,15 @@ def node_ms(node: ir.Node, target: Target, bits: int = 8) -> float:
     """The price of one node alone, which need not be in a graph. It knows no residual fusion or spills."""
     values = [value for value in (*node.inputs, *node.outputs) if value is not None]
     if target.refusal(node):
-        copies = (_copy_ms(value, bits, target) for value in values if not is_constant(value))
-        return _host_row(node, target).ms + sum(copies)
+        copies = (copy_ms(value, bits, target) for value in values if not is_constant(value))
+        return host_cost(node, target)[1] + sum(copies)
     limits, producer = target.ops[node.op_type], operand(node, 0).producer()
     if limits.engine == "view" or (node.op_type in ACTIVATIONS and producer is not None):
         return 0.0
     weights = [value for value in values if is_constant(value) and is_float(value)]
     signature = Signature((bits, 8 if weights else bits), bits)
-    demand = at_widths(engine_demand(node, limits, target.alignment)[0], signature, sum(map(size, weights)))
+    work, _ = engine_demand(node, limits, target.alignment)
+    demand = at_widths(work, signature, sum(map(size, weights)), target.rates)
     return float(duration_ms(np.array(demand), unit_ms(target.rates)))
 
 
@@ -156,7 +158,7 @@ def _assign(
     signatures: dict[ir.Node, Signature] = {}
     absorbed: set[ir.Node] = set()
     for node in graph:
-        if node in absorbed:
+        if node in absorbed and node.op_type in target.ops:
             host.pop(node, None)
         if node in host or node in absorbed:
             continue
@@ -220,16 +222,7 @@ def _npu_row(node: ir.Node, signature: Signature, steps: list[Demand], pricer: P
 
 
 def _host_row(node: ir.Node, target: Target) -> OpCost:
-    values = [value for value in (*node.inputs, *node.outputs) if value is not None]
-    op, limits = lookup(node), target.ops.get(node.op_type)
-    if op is not None and all(map(_elements, values)):
-        work = op.work(node)
-        macs, elements = work.macs, work.elements
-    else:
-        macs, elements = 0, max(map(_elements, values), default=0)
-    if limits is not None and limits.engine == "view":
-        elements = 0
-    ms = 2e-6 * macs / target.host.matrix_gflops or 1e-6 * elements / target.host.giga_elements_per_s
+    macs, ms = host_cost(node, target)
     unit = "rig" if RIG in node.metadata_props else "host"
     return OpCost(node.name or "", node.op_type, origin(node).module, unit, 32, "float", macs, ms, "host")
 
@@ -249,15 +242,7 @@ def _crossings(node: ir.Node, widths: Widths, pricer: Pricer, done: set[ir.Value
     for value, (side, bits) in moved.items():
         if value not in done:
             done.add(value)
-            ms = _copy_ms(value, bits, pricer.target)
+            ms = copy_ms(value, bits, pricer.target)
             yield OpCost(
                 f"{value.name} to {side}", "Copy", origin(node).module, unit, bits, "", 0, ms, "copy"
             )
-
-
-def _copy_ms(value: ir.Value, bits: int, target: Target) -> float:
-    return target.host.crossing_ms + 1e-6 * _elements(value) * bits / 8 / target.host.crossing_gb_per_s
-
-
-def _elements(value: ir.Value) -> int:
-    return size(value) if value.shape is not None and value.shape.is_static() else 0

@@ -63,7 +63,7 @@ class Pricer:
                 signature = Signature((16, *reads[1:]), 16)
             if self._feeds_fused_add(node):  # its result is never stored
                 signature = Signature(signature.reads, 8)
-        return [at_widths(self.work(node)[0], signature, traffic), *steps]
+        return [at_widths(self.work(node)[0], signature, traffic, self.target.rates), *steps]
 
     def is_free(self, node: ir.Node) -> bool:
         """A view, a Pad that its Conv applies, or an activation that its producer absorbs."""
@@ -119,23 +119,21 @@ class Pricer:
     def _engine(self, node: ir.Node) -> str:
         return "host" if node in self.host else self.target.ops[node.op_type].engine
 
+    def _views(self, value: ir.Value) -> list[ir.Value]:
+        """A value, and the results of the free nodes that follow it."""
+        views = [value]
+        for view in views:
+            views += [node.outputs[0] for node in view.consumers() if self.is_free(node)]
+        return views
+
     def _readers(self, value: ir.Value) -> list[Edge]:
-        """The edges that read a value, seen through free nodes."""
-        edges: list[Edge] = []
-        pending = [value]
-        while pending:
-            for node, position in pending.pop().uses():
-                if self.is_free(node):
-                    pending.append(node.outputs[0])
-                else:
-                    edges.append((node, position))
-        return edges
+        return [(node, i) for view in self._views(value) for node, i in view.uses() if not self.is_free(node)]
 
     def _leaves(self, value: ir.Value) -> bool:
         """Whether the host needs a value, or a view of it."""
-        return value.is_graph_output() or any(
-            node in self.host or (self.is_free(node) and self._leaves(node.outputs[0]))
-            for node in value.consumers()
+        return any(
+            view.is_graph_output() or any(node in self.host for node in view.consumers())
+            for view in self._views(value)
         )
 
     def _source(self, value: ir.Value) -> ir.Value:
@@ -180,7 +178,8 @@ class Pricer:
             total += moved
         for value in node.outputs:
             bytes_each = (signature.writes or 8) / 8
-            total += size(value) * bytes_each if self._leaves(value) else self._spilled(value, bytes_each)
+            leaves = signature.writes == 32 or self._leaves(value)
+            total += size(value) * bytes_each if leaves else self._spilled(value, bytes_each)
         return total
 
 

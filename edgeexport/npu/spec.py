@@ -84,6 +84,7 @@ class Rates(Section):
     results_per_cycle: Positive  # out of the matrix engine, which bounds shallow layers
     vector_per_cycle: Positive
     normalize_per_cycle: Positive  # each pass of Softmax and the norms, which wait for their rows' sums
+    normalize_16_cost: Positive  # the time of those ops in 16 bits, over that in 8
     layout_per_cycle: Positive
     samples_per_cycle: Positive  # elements that GridSample writes
     gathers_per_cycle: Positive  # elements moved by an index each

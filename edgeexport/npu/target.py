@@ -2,24 +2,31 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 import onnx
 import onnx_ir as ir
-from pydantic import PositiveInt, ValidationError, model_validator
+from pydantic import PositiveInt, ValidationError
 
 from edgeexport.errors import UserError, suggest
 from edgeexport.graph import OPSET, attributes, is_constant, is_float, optional
 from edgeexport.npu import spec
 from edgeexport.npu.spec import Bound, EncodingRule, OpSpec, Signature
-from edgeexport.ops import lookup, operands
+from edgeexport.ops import TABLE, lookup, operands
 from edgeexport.settings import explain, read_yaml
 
 __all__ = ["EncodingRule", "Signature", "Target", "builtin_targets", "load_target", "output_path"]
 
 FOLDER = Path(__file__).parent / "targets"
 MARKS = ("published", "measured", "fitted", "assumed")
+# The engines whose work is counted from the meaning of particular ops. The others take any op.
+ENGINE_OPS = {
+    "matrix": ("Conv", "ConvTranspose", "Gemm", "MatMul"),
+    "sampler": ("GridSample",),
+    "gather": ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"),
+    "view": ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"),
+}
 
 
 class Target(spec.Section):
@@ -38,18 +45,6 @@ class Target(spec.Section):
     widths: dict[str, spec.Signatures]
     ops: dict[str, OpSpec]
     marks: dict[str, str]  # where each value comes from, by dotted path; filled in by `load_target`
-
-    @model_validator(mode="after")
-    def _check_references(self) -> Self:
-        for op_type, op in self.ops.items():
-            if op.widths not in self.widths:
-                raise ValueError(
-                    f"ops.{op_type}.widths is '{op.widths}', which is no key of 'widths'."
-                    + suggest(op.widths, self.widths)
-                )
-        if len(self.accumulators) < 3:
-            raise ValueError("'accumulators' needs the bits for each of 8x8, 16x8 and 16x16.")
-        return self
 
     def accumulator_bits(self, a_bits: int, b_bits: int) -> int:
         wide = (a_bits > 8) + (b_bits > 8)
@@ -92,8 +87,8 @@ class Target(spec.Section):
                     yield f"with {name} up to {allowed.max:g}; found {setting}"
             elif any(entry not in allowed for entry in entries):
                 yield f"with {name} {' or '.join(map(str, allowed))} only; found {setting}"
-        if rank > self.max_rank_16 and not self.signatures(node):
-            yield f"in 16 bits, up to rank {self.max_rank_16}; found rank {rank}"
+        if not self.signatures(node):
+            yield f"at the widths of '{limits.widths}' only; none suits it at rank {rank}"
 
     def signatures(self, node: ir.Node) -> list[Signature]:
         """The legal widths of a node that the NPU runs, in the file's order."""
@@ -157,12 +152,33 @@ def load_target(name_or_path: str | Path) -> Target:
     path = _locate(str(name_or_path), Path())
     settings, marks = _read(path, ())
     if isinstance(settings.get("ops"), dict):
+        for name in map(str, settings["ops"]):  # a misspelt op would silently leave the real one as it was
+            if not onnx.defs.has(name, OPSET):
+                raise UserError(f"Target {path}: 'ops.{name}' is no ONNX op.{suggest(name, TABLE)}")
         settings["ops"] = {name: op for name, op in settings["ops"].items() if op not in (None, False)}
     try:
-        return Target.model_validate({**settings, "marks": marks})
+        target = Target.model_validate({**settings, "marks": marks})
     except ValidationError as error:
         hint = "" if "ops" in settings else " Start the file with 'extends: j6m' to inherit the rest."
         raise UserError(f"Target {path}: {explain(error, Target)}{hint}") from None
+    if fault := next(_contradictions(target), None):
+        raise UserError(f"Target {path}: {fault}")
+    return target
+
+
+def _contradictions(target: Target) -> Iterator[str]:
+    if len(target.accumulators) < 3:
+        yield "'accumulators' needs the bits for each of 8x8, 16x8 and 16x16."
+    for op_type, op in target.ops.items():
+        key = f"ops.{op_type}"
+        if op.widths not in target.widths:
+            yield f"'{key}.widths' is '{op.widths}', which 'widths' lacks.{suggest(op.widths, target.widths)}"
+        own = next((engine for engine, able in ENGINE_OPS.items() if op_type in able), None)
+        if op.engine != own and (own == "matrix" or op.engine in ENGINE_OPS):
+            yield f"'{key}.engine' is '{op.engine}': expected {own or 'vector or layout'}."
+        known = onnx.defs.get_schema(op_type, OPSET).attributes if op.attributes else {}
+        for name in sorted(op.attributes.keys() - known.keys()):
+            yield f"'{key}.attributes' names '{name}', which {op_type} does not have.{suggest(name, known)}"
 
 
 def _locate(name: str, folder: Path) -> Path:
@@ -185,16 +201,7 @@ def _read(path: Path, visited: tuple[Path, ...]) -> tuple[dict[str, Any], dict[s
     settings, marks = (
         ({}, {}) if parent is None else _read(_locate(str(parent), path.parent), (*visited, path.resolve()))
     )
-    if parent is not None and isinstance(document.get("ops"), dict):
-        _check_op_names(path, [name for name in document["ops"] if name not in MARKS], settings["ops"])
     return _merge(settings, {"name": path.stem, **document}, "", "assumed", marks), marks
-
-
-def _check_op_names(path: Path, names: list[Any], known: dict[str, Any]) -> None:
-    """A misspelt op would silently leave the real one as it was."""
-    for name in map(str, names):
-        if name not in known and not onnx.defs.has(name):
-            raise UserError(f"Target {path}: 'ops.{name}' is no ONNX op.{suggest(name, known)}")
 
 
 def _merge(base: Any, new: Any, key: str, mark: str, marks: dict[str, str]) -> Any:

@@ -26,6 +26,7 @@ rates:
   results_per_cycle: {fitted: 77.8}
   vector_per_cycle: {fitted: 103}
   normalize_per_cycle: {fitted: 48.8}
+  normalize_16_cost: {assumed: 2}
   layout_per_cycle: {fitted: 50.7}
   samples_per_cycle: {fitted: 16.1}
   gathers_per_cycle: {assumed: 1}
