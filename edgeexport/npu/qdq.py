@@ -136,6 +136,9 @@ def read_qdq(model: ir.Model) -> Program:
             _lift(program, builder, node, encoding, storing)
     _drop_unused_constants(graph)
     for node in graph:
+        if node in storing and (encoding := _encoding(node)) is not None:  # its integers leave as they are
+            program.stored[operand(node, 0)] = encoding
+    for node in graph:
         if HOST not in node.metadata_props:
             _read_as_stored(program, node)
     return program

@@ -25,12 +25,12 @@ def summed(site: Site, sign: int = 1) -> Kernel:
     )
     has_offset = bool(offset.any())
 
-    def add(*terms: Tensor) -> Tensor:
+    def add(*terms: Tensor, out: Tensor | None) -> Tensor:
         first, *others = torch.broadcast_tensors(*terms)
         total = first.double().mul_(factors[0])
         for term, factor in zip(others, factors[1:], strict=True):
             total.addcmul_(term.double(), factor)
-        return output.saturate(total.sub_(offset) if has_offset else total)
+        return output.saturate(total.sub_(offset) if has_offset else total, out)
 
     return lambda *terms: in_chunks(add, terms, sources, output)
 
@@ -39,7 +39,7 @@ def multiplied(site: Site) -> Kernel:
     a, b = site.formats[0], site.formats[1]
     requantize = requantizer(a.scale * b.scale, site.output)
     return lambda *factors: in_chunks(
-        lambda x, y: requantize(a.centered(x) * b.centered(y)), factors, [a, b], site.output
+        lambda x, y, out: requantize(a.centered(x) * b.centered(y), out), factors, [a, b], site.output
     )
 
 

@@ -45,25 +45,25 @@ class Format:
     def has_zero_point(self) -> bool:
         return bool(self.zero.any())
 
-    def centered(self, integers: Tensor) -> Tensor:
-        """The integers less the zero point, as a new float64 tensor."""
-        wide = integers.to(torch.float64, copy=True)
+    def centered(self, integers: Tensor, carrier: torch.dtype = torch.float64) -> Tensor:
+        """The integers less the zero point, as a new tensor."""
+        wide = integers.to(carrier, copy=True)
         return wide.sub_(self.zero) if self.has_zero_point else wide
 
-    def saturate(self, levels: Tensor) -> Tensor:
+    def saturate(self, levels: Tensor, out: Tensor | None = None) -> Tensor:
         """Round half to even, add the zero point and saturate. Overwrites `levels`."""
         levels.round_()
         if self.has_zero_point:
             levels.add_(self.zero)
-        # Through int32, because that conversion is vectorized and the direct one is not.
-        return levels.clamp_(self.low, self.high).int().to(self.dtype)
+        levels.clamp_(self.low, self.high)
+        return levels.to(self.dtype) if out is None else out.copy_(levels)
 
     def quantize(self, real: Tensor) -> Tensor:
         """QuantizeLinear in the precision of `real`, with NaN taken for zero."""
-        return self.saturate((real / self.scale.to(real.dtype)).nan_to_num_().double())
+        return self.saturate((real / self.scale.to(real.dtype)).nan_to_num_())
 
     def dequantize(self, integers: Tensor) -> Tensor:
-        return self.centered(integers).float() * self.scale.float()
+        return self.centered(integers, torch.float32).mul_(self.scale.float())
 
     def clipped(self, low: float, high: float) -> "Format":
         """The same integers, saturating at these real bounds: an absorbed Relu or Clip."""
@@ -98,7 +98,7 @@ def multiplier(ratio: Tensor, shift: Tensor | None = None) -> Tensor:
     return (ratio * unit).round() / unit
 
 
-def requantizer(scale: Tensor, output: Format) -> Callable[[Tensor], Tensor]:
+def requantizer(scale: Tensor, output: Format) -> Callable[..., Tensor]:
     """Takes float64 accumulators that count in units of `scale` to `output`, overwriting them.
 
     A result that does not saturate has `bits + 1` bits before the point, so up to `52 - bits` after it
@@ -108,8 +108,8 @@ def requantizer(scale: Tensor, output: Format) -> Callable[[Tensor], Tensor]:
     excess = (shift_for(ratio) - (52 - output.bits)).clamp(min=0)
     first, factor = power_of_two(-excess), multiplier(ratio) * power_of_two(excess)
     if excess.any():
-        return lambda sums: output.saturate(sums.mul_(first).round_().mul_(factor))
-    return lambda sums: output.saturate(sums.mul_(factor))
+        return lambda sums, out=None: output.saturate(sums.mul_(first).round_().mul_(factor), out)
+    return lambda sums, out=None: output.saturate(sums.mul_(factor), out)
 
 
 def converter(source: Format, output: Format) -> Callable[[Tensor], Tensor]:
@@ -120,7 +120,9 @@ def converter(source: Format, output: Format) -> Callable[[Tensor], Tensor]:
     if same:
         return lambda x: x.clamp(output.low, output.high)
     requantize = requantizer(source.scale, output)
-    return lambda x: in_chunks(lambda part: requantize(source.centered(part)), [x], [source], output)
+    return lambda x: in_chunks(
+        lambda part, out: requantize(source.centered(part), out), [x], [source], output
+    )
 
 
 def spans(count: int, width: int, budget: int = CHUNK) -> Iterator[slice]:
@@ -133,14 +135,17 @@ def spans(count: int, width: int, budget: int = CHUNK) -> Iterator[slice]:
 def in_chunks(
     function: Callable[..., Tensor], inputs: Sequence[Tensor], formats: Sequence[Format], output: Format
 ) -> Tensor:
-    """Applies an elementwise function piece by piece in memory order, where its inputs allow that."""
+    """Applies an elementwise function piece by piece in memory order, where its inputs allow that.
+
+    The function takes a piece of each input, and as `out` the place for its result or None.
+    """
     first = inputs[0]
     uniform = all(x.shape == first.shape for x in inputs) and all(f.scale.ndim == 0 for f in formats)
     if not uniform or first.numel() <= CHUNK:
-        return function(*inputs)
+        return function(*inputs, out=None)
     order = sorted(range(first.ndim), key=lambda axis: -first.stride(axis))
     flat = [x.permute(order).reshape(-1) for x in inputs]
     result = torch.empty(first.numel(), dtype=output.dtype)
-    for span in spans(first.numel(), 1):
-        result[span] = function(*(x[span] for x in flat))
+    for out, *pieces in zip(*(x.split(CHUNK) for x in (result, *flat)), strict=True):
+        function(*pieces, out=out)
     return result.view([first.shape[axis] for axis in order]).permute(np.argsort(order).tolist())

@@ -1,5 +1,6 @@
 """Convolutions and matrix products: exact sums, the bias as stored, then one requantization."""
 
+import itertools
 import math
 from collections.abc import Callable
 
@@ -9,14 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from edgeexport.graph import is_constant, is_float, optional, shape, size
-from edgeexport.ops.fixed import requantizer, spans
+from edgeexport.ops.fixed import CHUNK, requantizer, spans
 from edgeexport.ops.moves import pad_ends
 from edgeexport.ops.op import Attrs, Kernel, Kind, Op, Site, one_of, rank
-from edgeexport.ops.products import Product
+from edgeexport.ops.products import Product, is_exact_in_float32
 from edgeexport.ops.windows import Window
 
-BLOCK = 1 << 18  # elements of a product that one library call makes
-FEWEST_ROWS = 512  # of such a block: the library repacks the weights in each call
+BLOCK = 1 << 17  # elements of a product that one library call makes
+FEWEST_ROWS = 256  # of such a block: the library repacks the weights in each call
 
 
 class Accumulator:
@@ -40,11 +41,13 @@ class Accumulator:
         self.dtype = torch.float32 if site.result is None else site.result.dtype
         self._requantize = None if site.result is None else requantizer(self.scale, site.result)
 
-    def finish(self, sums: Tensor) -> Tensor:
+    def finish(self, sums: Tensor, out: Tensor | None = None) -> Tensor:
         """Overwrites the float64 sums, which include the bias."""
         if self.may_overflow:
             sums.clamp_(-self.limit, self.limit - 1)
-        return sums.mul_(self.scale).float() if self._requantize is None else self._requantize(sums)
+        if self._requantize is not None:
+            return self._requantize(sums, out)
+        return sums.mul_(self.scale).float() if out is None else out.copy_(sums.mul_(self.scale))
 
 
 def _linear(site: Site, weights: Tensor, accumulator: Accumulator) -> Callable[[Tensor], Tensor]:
@@ -59,7 +62,7 @@ def _linear(site: Site, weights: Tensor, accumulator: Accumulator) -> Callable[[
         for block in spans(len(rows), columns, max(BLOCK, FEWEST_ROWS * columns)):
             sums, out = product.partial_sums(rows[block]), result[block]
             for span in spans(len(out), columns):
-                out[span] = accumulator.finish(product.total(sums, span))
+                accumulator.finish(product.total(sums, span), out[span])
         return result
 
     return run
@@ -160,7 +163,26 @@ def integer_matmul(site: Site) -> Kernel:
     if 1 in site.constants and site.constants[1].ndim == 2:
         linear = _linear(site, site.constants[1].T, accumulator)
         return lambda a, _: linear(a.reshape(-1, depth)).view(sizes)
-    return _in_float64(site, accumulator, matmul, -1)
+    if min(rank(value) for value in site.node.inputs) < 2:
+        return _in_float64(site, accumulator, matmul, -1)
+    return _batched(site, accumulator, depth)
+
+
+def _batched(site: Site, accumulator: Accumulator, depth: int) -> Kernel:
+    """Two stacks of matrices, a few rows or a few matrices at a time."""
+    a, b, (*stack, rows, columns) = site.formats[0], site.formats[1], shape(site.node.outputs[0])
+    carrier = torch.float32 if is_exact_in_float32(depth, a, b) else torch.float64
+    lines = list(spans(rows, columns, max(CHUNK, 64 * columns)))
+
+    def run(x: Tensor, y: Tensor) -> Tensor:
+        x = x.expand(*stack, -1, -1).reshape(-1, rows, depth)
+        y = b.centered(y, carrier).expand(*stack, -1, -1).reshape(-1, depth, columns)
+        result = torch.empty(len(x), rows, columns, dtype=accumulator.dtype)
+        for part in itertools.product(spans(len(x), min(CHUNK, rows * max(columns, depth))), lines):
+            accumulator.finish((a.centered(x[part], carrier) @ y[part[0]]).double(), result[part])
+        return result.view(*stack, rows, columns)
+
+    return run
 
 
 def output_axis(node: ir.Node) -> int | None:
@@ -210,7 +232,9 @@ OPS = {
     "Gemm": _matrix(
         gemm,
         integer_gemm,
-        covers=lambda node: is_float(node.inputs[0]) and _has_channel_bias(node),
+        covers=lambda node: (
+            is_float(node.inputs[0]) and rank(node.inputs[0]) in (-1, 2) and _has_channel_bias(node)
+        ),
         macs=lambda node: size(node.outputs[0]) * _gemm_depth(node),
     ),
     "MatMul": _matrix(

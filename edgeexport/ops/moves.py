@@ -87,7 +87,10 @@ def _has_sizes(node: ir.Node) -> bool:
 def pad_ends(x: Tensor, before: Sequence[int], after: Sequence[int], value: float = 0) -> Tensor:
     """Pads the last `len(before)` axes with a constant."""
     amounts = [n for pair in zip(before[::-1], after[::-1], strict=True) for n in pair]
-    return F.pad(x, amounts, value=value) if any(amounts) else x
+    # Growing first lets a negative amount crop what the other end has added.
+    for part in ([max(n, 0) for n in amounts], [min(n, 0) for n in amounts]):
+        x = F.pad(x, part, value=value) if any(part) else x
+    return x
 
 
 def pad(

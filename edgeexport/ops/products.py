@@ -6,6 +6,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from edgeexport.ops.fixed import Format
+
 FLOAT32_TERMS = 1024  # so many products of signed bytes sum to at most 2**24, which float32 holds exactly
 INT32_TERMS = (1 << 17) - 1  # and so many to less than 2**31
 
@@ -20,6 +22,15 @@ def has_byte_instructions() -> bool:
     return torch._int_mm(extremes, extremes.T).double().equal(extremes.double() @ extremes.T.double())
 
 
+def is_exact_in_float32(depth: int, a: Format, b: Format) -> bool:
+    """Whether every sum of `depth` products of centered bytes stays within 2**24.
+
+    Only bytes: torch can be told to round float32 operands to bfloat16, which holds no more.
+    """
+    largest = [128 + float(operand.zero.abs().max()) for operand in (a, b)]
+    return a.bits == b.bits == 8 and depth * largest[0] * largest[1] <= 1 << 24
+
+
 def _planes(x: Tensor) -> list[tuple[int, Tensor]]:
     """Signed bytes with their weights. Those of an int16 add up to 128 less than it."""
     if x.dtype == torch.int8:
@@ -31,7 +42,7 @@ def _bytes_times(weights: Tensor) -> Callable[[Tensor], Tensor]:
     """Multiplies bytes [M, K] by these bytes [N, K]."""
     columns, depth = weights.shape
     if has_byte_instructions() and 1 < depth <= INT32_TERMS and columns > 1:
-        transposed = weights.contiguous().T
+        transposed = weights.T.contiguous()
         # A single row may carry any stride, which the library would take for its pitch.
         return lambda x: torch._int_mm(x.reshape(-1).view(x.shape), transposed)
 

@@ -56,6 +56,11 @@ def norm(site: Site) -> Kernel:
     return run
 
 
+def _log_sum_exp(x: Tensor, dim: list[int], keepdim: bool) -> Tensor:
+    """The sum can overflow float16 where its logarithm does not."""
+    return x.to(torch.promote_types(x.dtype, torch.float32)).logsumexp(dim, keepdim)
+
+
 def _not_empty(node: ir.Node) -> bool:
     x = node.inputs[0]
     return x is not None and (x.shape is None or 0 not in x.shape.dims)
@@ -76,7 +81,7 @@ OPS = {
     ),
     "GlobalMaxPool": move(partial(over_space, torch.amax)),
     "ReduceL2": Op(partial(reduced, torch.linalg.vector_norm), Kind.REDUCE, norm, covers=_is_real),
-    "ReduceLogSumExp": Op(partial(reduced, torch.logsumexp), Kind.REDUCE, covers=_is_real),
+    "ReduceLogSumExp": Op(partial(reduced, _log_sum_exp), Kind.REDUCE, covers=_is_real),
     "ReduceMax": move(partial(reduced, torch.amax), _not_empty),
     "ReduceMean": Op(
         partial(reduced, torch.mean), Kind.REDUCE, partial(totalled, _sum, mean=True), covers=_is_real

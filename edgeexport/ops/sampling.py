@@ -162,7 +162,7 @@ def grid_sampled(site: Site) -> Kernel:
         result = torch.empty(len(index), channels, dtype=site.output.dtype)
         for span in spans(*result.shape):
             sums = F.embedding_bag(index[span], cells, mode="sum", per_sample_weights=weights[span])
-            result[span] = requantize(sums)
+            requantize(sums, result[span])
         return result.view(*points.shape[:3], channels).permute(0, 3, 1, 2)
 
     return run

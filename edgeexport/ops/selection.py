@@ -47,30 +47,27 @@ def arg_best(find: Callable[..., Tensor], attrs: Attrs, x: Tensor) -> Tensor:
     return find(x, axis, keep)
 
 
-def exactly(site: Site) -> Kernel:
-    """Each integer times its scale's 24-bit mantissa and shift, unrounded; a real result is rounded once."""
+def rescaled(site: Site) -> Kernel:
+    """Operands meet on one scale: each integer times its own, rounded to 24 significant bits."""
 
     def run(*inputs: Tensor) -> Tensor:
-        reals = [
-            site.formats[i].centered(x) * site.formats[i].scale if i in site.formats else x
-            for i, x in enumerate(inputs)
-        ]
+        reals = [site.formats[i].dequantize(x) if i in site.formats else x for i, x in enumerate(inputs)]
         result = site.op.kernel(site.attrs, *reals)
         assert isinstance(result, Tensor)
-        return result if site.result is None else site.result.quantize(result.double())
+        return result if site.result is None else site.result.quantize(result.float())
 
     return run
 
 
 def _test(function: Callable[..., Tensor]) -> Op:
-    return Op(lambda attrs, *inputs: function(*inputs), Kind.SELECT, exactly, reads=None)
+    return Op(lambda attrs, *inputs: function(*inputs), Kind.SELECT, rescaled, reads=None)
 
 
 OPS = {
     "And": _test(torch.logical_and),
-    "ArgMax": Op(partial(arg_best, torch.argmax), Kind.SELECT, exactly),
-    "ArgMin": Op(partial(arg_best, torch.argmin), Kind.SELECT, exactly),
-    "Cast": Op(lambda attrs, x: x.to(TORCH_TYPES[ir.DataType(attrs["to"])]), Kind.ELEMENTWISE, exactly),
+    "ArgMax": Op(partial(arg_best, torch.argmax), Kind.SELECT, rescaled),
+    "ArgMin": Op(partial(arg_best, torch.argmin), Kind.SELECT, rescaled),
+    "Cast": Op(lambda attrs, x: x.to(TORCH_TYPES[ir.DataType(attrs["to"])]), Kind.ELEMENTWISE, rescaled),
     "Equal": _test(torch.eq),
     "Greater": _test(torch.gt),
     "GreaterOrEqual": _test(torch.ge),

@@ -1,6 +1,7 @@
 """Functions of one variable. On the NPU each is a lookup table, made from its float kernel."""
 
 from collections.abc import Callable
+from functools import partial
 
 import onnx_ir as ir
 import torch
@@ -9,26 +10,35 @@ from torch import Tensor
 
 from edgeexport.graph import constant
 from edgeexport.ops.fixed import in_chunks
-from edgeexport.ops.lut import look_up, tabulate
+from edgeexport.ops.lut import tabulate
 from edgeexport.ops.op import Attrs, Kernel, Kind, Op, Site
 
 
-def table(site: Site) -> Kernel:
+def table(site: Site, interpolated: bool = True) -> Kernel:
     """Poles saturate, and inputs outside the function's domain give zero."""
     source, output = site.formats[0], site.output
-    real = source.centered(torch.arange(source.low, source.high + 1)) * source.scale
+    real = source.dequantize(torch.arange(source.low, source.high + 1)).double()
     parameters = [site.real(position) for position in range(1, len(site.node.inputs))]
     values = site.op.kernel(site.attrs, real, *parameters)
     assert isinstance(values, Tensor)
-    exact = ((values.flatten() / output.scale).nan_to_num() + output.zero).clamp(output.low, output.high)
-    answers = tabulate(exact).to(output.dtype)
+    exact = (
+        (values.flatten() / output.scale)
+        .nan_to_num()
+        .clamp(output.low - output.zero, output.high - output.zero)
+    )
+    answers = output.saturate(tabulate(exact) if interpolated else exact)
     return lambda x, *_: in_chunks(
-        lambda part: look_up(answers, part.int() - source.low), [x], [source], output
+        lambda part, out: torch.take(answers, part.long().sub_(source.low), out=out), [x], [source], output
     )
 
 
 def _plain(function: Callable[[Tensor], Tensor]) -> Op:
     return Op(lambda attrs, x: function(x), Kind.TABLE, table)
+
+
+def _stepwise(function: Callable[[Tensor], Tensor]) -> Op:
+    """The vector engine computes these outright: interpolation would blur their jumps and corners."""
+    return Op(lambda attrs, x: function(x), Kind.TABLE, partial(table, interpolated=False))
 
 
 def gelu(attrs: Attrs, x: Tensor) -> Tensor:
@@ -53,30 +63,30 @@ def _has_one_exponent(node: ir.Node) -> bool:
 
 
 OPS = {
-    "Abs": _plain(torch.abs),
+    "Abs": _stepwise(torch.abs),
     "Acos": _plain(torch.acos),
     "Asin": _plain(torch.asin),
     "Atan": _plain(torch.atan),
-    "Ceil": _plain(torch.ceil),
+    "Ceil": _stepwise(torch.ceil),
     "Celu": Op(lambda attrs, x: F.celu(x, attrs.get("alpha", 1.0)), Kind.TABLE, table),
     "Cos": _plain(torch.cos),
     "Elu": Op(lambda attrs, x: F.elu(x, attrs.get("alpha", 1.0)), Kind.TABLE, table),
     "Erf": _plain(torch.erf),
     "Exp": _plain(torch.exp),
-    "Floor": _plain(torch.floor),
+    "Floor": _stepwise(torch.floor),
     "Gelu": Op(gelu, Kind.TABLE, table),
     "HardSigmoid": Op(hard_sigmoid, Kind.TABLE, table),
     "HardSwish": _plain(F.hardswish),
     "LeakyRelu": Op(lambda attrs, x: F.leaky_relu(x, attrs.get("alpha", 0.01)), Kind.TABLE, table),
     "Log": _plain(torch.log),
     "Mish": _plain(F.mish),
-    "Neg": _plain(torch.neg),
+    "Neg": _stepwise(torch.neg),
     "Pow": Op(power, Kind.TABLE, table, covers=_has_one_exponent),
     "Reciprocal": _plain(torch.reciprocal),
-    "Round": _plain(torch.round),
+    "Round": _stepwise(torch.round),
     "Selu": Op(selu, Kind.TABLE, table),
     "Sigmoid": _plain(torch.sigmoid),
-    "Sign": _plain(torch.sign),
+    "Sign": _stepwise(torch.sign),
     "Sin": _plain(torch.sin),
     "Softplus": _plain(F.softplus),
     "Softsign": _plain(F.softsign),

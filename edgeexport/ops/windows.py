@@ -13,7 +13,7 @@ from torch import Tensor
 from edgeexport.graph import shape
 from edgeexport.ops.fixed import requantizer
 from edgeexport.ops.moves import move, pad_ends
-from edgeexport.ops.op import Attrs, Kernel, Kind, Op, Site, one_output
+from edgeexport.ops.op import Attrs, Kernel, Kind, Op, Site, one_of, one_output
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,14 @@ def _is_plain_pool(node: ir.Node) -> bool:
     return one_output(node) and len(node.attributes["kernel_shape"].as_ints()) <= 3
 
 
+def _has_clear_counts(node: ir.Node) -> bool:
+    """ONNX's tests count the overhang as padding in a dilated pool, and in no other."""
+    return any(one_of(**{name: [0]})(node) for name in ("ceil_mode", "count_include_pad")) or all(
+        step == 1 for step in node.attributes.get_ints("dilations", [])
+    )
+
+
 OPS = {
-    "AveragePool": Op(average_pool, Kind.REDUCE, averaged),
+    "AveragePool": Op(average_pool, Kind.REDUCE, averaged, covers=_has_clear_counts),
     "MaxPool": move(max_pool, _is_plain_pool),
 }

@@ -12,8 +12,6 @@ from tests.ops.cases import CASES, case
 from tests.ops.graphs import min_max
 from tests.ops.targets import open_target
 
-STEPS = ("Ceil", "Floor", "Round", "Sign")  # a float32 input at a jump may fall on either side
-
 
 def test_every_integer_kernel_has_a_case():
     assert {op for op, _, _ in CASES.values()} == {name for name, op in TABLE.items() if op.integer}
@@ -38,8 +36,5 @@ def test_agrees_with_the_float_simulation(name, dtype):
             np.testing.assert_array_equal(result, expected)
             continue
         steps = np.abs(result - expected) / program.stored[value].scale
-        if name in STEPS:
-            assert (steps > 1.1).mean() < 0.01
-        else:
-            assert steps.max() < (1.1 if np.dtype(dtype).itemsize == 1 else 4.1)
-            assert steps.mean() < (0.05 if np.dtype(dtype).itemsize == 1 else 0.7)
+        assert steps.max() < (1.1 if np.dtype(dtype).itemsize == 1 else 4.1)
+        assert steps.mean() < (0.05 if np.dtype(dtype).itemsize == 1 else 0.7)
