@@ -1,6 +1,7 @@
 """The recipe: every setting of a conversion."""
 
 import re
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -15,6 +16,7 @@ from pydantic import (
 )
 
 FORMAT = 1  # of recipe files; it rises when a key changes its meaning
+EARLIER_INPUT = "inputs."  # under `state`, marks what is an input of the previous frame and not an output
 DTYPES = ("float32", "float16", "float64", "uint8", "int8", "int16", "int32", "int64", "bool")
 
 
@@ -50,7 +52,17 @@ class InputSpec(Section):
 
 class OutputSpec(Section):
     kind: (
-        Literal["tensor", "class_logits", "class_scores", "class_ids", "boxes_cxcywh", "boxes_xyxy"] | None
+        Literal[
+            "tensor",
+            "class_logits",
+            "class_scores",
+            "class_ids",
+            "boxes_cxcywh",
+            "boxes_xyxy",
+            "state",
+            "track_ids",
+        ]
+        | None
     ) = None
     background: Literal["first", "last", "none"] = "none"  # with a background class softmax, else sigmoid
 
@@ -60,6 +72,7 @@ class Accuracy(Section):
         96.0  # AP against the float model's confident detections
     )
     sqnr_db: float = 25.0
+    state_db: float = 15.0  # for outputs that only the next frame reads
     # The score above which a detection is confident: by default 0.9 after softmax and 0.3 after sigmoid.
     confidence: Annotated[float, Field(ge=0, lt=1)] | None = None
 
@@ -101,7 +114,7 @@ class Recipe(Section):
     accuracy: Accuracy = Accuracy()
     overrides: dict[str, Override] = {}  # by module-path pattern
     rig: dict[str, str | None] = {}  # input name: a .npy file that fixes its value, or null
-    state: dict[str, str] = {}  # input name: the output, or the input, of the previous frame that feeds it
+    state: dict[str, str] = {}  # input name: the previous frame's output, or inputs.NAME, that feeds it
     # Module-path pattern or class name: "file.py:function", which takes the module and returns its stand-in.
     swaps: dict[str, str] = {}
     swap_args: dict[str, dict[str, Any]] = {}  # by key of `swaps`: further arguments for its function
@@ -109,6 +122,36 @@ class Recipe(Section):
     device: str = "cpu"
     seed: Annotated[NonNegativeInt, Field(lt=2**32)] = 0
     versions: dict[str, str] = {}  # of the packages that made a bundle; a record, not a requirement
+
+    @property
+    def fed_back(self) -> dict[str, str]:
+        """The state inputs that take an output of the previous frame, with its name."""
+        return {name: source for name, source in self.state.items() if not source.startswith(EARLIER_INPUT)}
+
+    @property
+    def remembered(self) -> dict[str, str]:
+        """The state inputs that take an input of the previous frame, with its name."""
+        sources = {name: source for name, source in self.state.items() if name not in self.fed_back}
+        return {name: source.removeprefix(EARLIER_INPUT) for name, source in sources.items()}
+
+    @property
+    def caveats(self) -> list[str]:
+        """What every report and run must say."""
+        text = "The weights are seeded: this shows structure and latency, not task accuracy. Give --weights."
+        return [text] if self.seeded else []
+
+    def supplied(self, names: Iterable[str]) -> list[str]:
+        """Those of these inputs that every sample must hold."""
+        return [name for name in names if name not in self.state and not self.rig.get(name)]
+
+    @model_validator(mode="after")
+    def _implied_settings(self) -> "Recipe":
+        self.seeded = self.seeded and self.weights is None
+        if self.outputs:  # a selection of outputs leaves the state in
+            self.outputs |= {
+                x: OutputSpec(kind="state") for x in self.fed_back.values() if x not in self.outputs
+            }
+        return self
 
     @field_validator("inputs", "outputs", "rig", "args", "overrides", "swaps", mode="before")
     @classmethod

@@ -23,6 +23,7 @@ NAMED_SECTIONS: dict[str, Iterable[str]] = {
     "overrides": Override.model_fields,
     "swaps": (),
     "rig": (),
+    "state": (),
 }
 
 

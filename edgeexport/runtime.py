@@ -5,27 +5,54 @@ from typing import TYPE_CHECKING, Any
 
 from edgeexport.bundle import Bundle
 from edgeexport.data.live import as_record
+from edgeexport.data.sequences import State
 from edgeexport.graph import Arrays
-from edgeexport.npu.emulator import Emulator
+from edgeexport.npu.emulator import Emulator, Observer
 from edgeexport.npu.target import load_target
+from edgeexport.progress import note
 
 if TYPE_CHECKING:
     from edgeexport.report.report import Report
 
 
 class Runtime:
-    """`Runtime("out/detr").run("street.jpg")` gives the outputs by name, as the NPU would compute them."""
+    """`Runtime("out/detr").run("street.jpg")` gives the outputs by name, as the NPU would compute them.
+
+    A model with state takes the calls as the frames of one sequence, until `reset`.
+    """
 
     def __init__(self, bundle: "str | os.PathLike[str] | Report") -> None:
         self.bundle = Bundle(bundle)
         self.emulator = Emulator(self.bundle.program(), load_target(self.bundle.recipe.target))
         self._loader = self.bundle.loader()
+        self._state = State(self.bundle.recipe)
+        for caveat in self.bundle.recipe.caveats:
+            note(caveat)
+
+    @property
+    def state(self) -> Arrays:
+        """The state inputs of the next frame; empty before a first one."""
+        return self._state.values
+
+    @property
+    def rig_updates(self) -> int:
+        """How often the work that depends only on the rig has been done."""
+        return self.emulator.rig_updates
+
+    def reset(self) -> None:
+        """Forget the state, so that the next frame starts a sequence."""
+        self._state = State(self.bundle.recipe)
 
     def run(self, sample: Any = None, /, **inputs: Any) -> Arrays:
         """Run one sample: a file, a picture, an array or tensor, or several by input name or in order."""
         recipe = self.bundle.recipe
-        names = [name for name in recipe.inputs if not recipe.rig.get(name)]
-        record = as_record(inputs if sample is None else sample, names, "The sample")
-        return self.emulator.run(self._loader.for_bundle(self._loader.load(record).inputs))
+        record = as_record(inputs if sample is None else sample, recipe.supplied(recipe.inputs), "The sample")
+        return self.step(self._loader.load(record).inputs)
+
+    def step(self, inputs: Arrays, observe: Observer | None = None) -> Arrays:
+        """Run a sample that is loaded already, from the state that the last one left."""
+        outputs = self.emulator.run(self._loader.for_bundle(inputs | self.state), observe)
+        self._state.advance(inputs, outputs)
+        return outputs
 
     __call__ = run

@@ -20,8 +20,8 @@ state:
   confidence: next_confidence
   track_ids: next_track_ids
   issued: next_issued
-  last_pose: pose
-  last_timestamp: timestamp
+  last_pose: inputs.pose
+  last_timestamp: inputs.timestamp
 outputs: [boxes, scores, labels, ids]
 target: j6m
 precision: auto

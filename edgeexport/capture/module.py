@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from edgeexport.capture.assertions import AssertionReplay
 from edgeexport.capture.export import SWAP_REMEDY, blame, to_onnx, to_tensor
-from edgeexport.capture.source import difference, select_outputs
+from edgeexport.capture.memory import Memory, find_memory, verify_memory
+from edgeexport.capture.source import MEMORY, NEXT, difference, select_outputs
 from edgeexport.capture.swaps import apply_swaps
 from edgeexport.data.inputs import Port, describe
 from edgeexport.errors import UserError
@@ -39,23 +40,39 @@ class ModuleSource:
         self._model = model.eval()
         self._wanted = outputs
         self._swaps, self._swap_args = swaps or {}, swap_args or {}
+        self._memory: Memory | None = None
+        self._searched = False
         self.ports = _ports(model)
 
     def run(self, feeds: Arrays) -> Arrays:
-        return _Call(self._model, list(feeds), self._wanted).evaluate(feeds)
+        return self._call(self._model, feeds).evaluate(feeds)
+
+    def expose_memory(self, example: Arrays) -> Arrays:
+        if not self._searched:
+            self._searched = True
+            frame = {name: x for name, x in example.items() if not name.startswith(MEMORY)}
+            implicit = self._call(self._model, frame).evaluate
+            self._memory = find_memory(self._model, implicit, frame)
+            if self._memory is not None:
+                verify_memory(self._model, self._memory, implicit, self.run, frame)
+                self.ports |= {name: Port(x.shape, x.dtype.name) for name, x in self._memory.initial.items()}
+                note(f"The model remembers {', '.join(self._memory.paths)}; that becomes explicit state.")
+        return self._memory.initial if self._memory else {}
+
+    def _call(self, model: nn.Module, feeds: Arrays) -> "_Call":
+        wanted = [name for name in self._wanted if not name.startswith(NEXT + MEMORY)]
+        return _Call(model, list(feeds), wanted, self._memory)
 
     def capture(self, example: Arrays) -> ir.Model:
         model = self._model
         if self._swaps:
             model = private_copy(model)
             for swap in apply_swaps(model, self._swaps, self._swap_args):
-                change = difference(
-                    self.run(example), _Call(model, list(example), self._wanted).evaluate(example)
-                )
+                change = difference(self.run(example), self._call(model, example).evaluate(example))
                 if change:
                     raise UserError(f"{swap} changes the model: {change}. A stand-in must compute the same.")
                 note(f"Verified {swap}.")
-        call = _Call(model, list(example), self._wanted)
+        call = self._call(model, example)
         names = list(call.evaluate(example))
         try:
             with quiet(), torch.no_grad():
@@ -75,17 +92,28 @@ def _explain(error: Exception) -> str:
 class _Call(nn.Module):
     """The model with a flat signature: tensors in, the selected tensors out."""
 
-    def __init__(self, model: nn.Module, inputs: Sequence[str], wanted: Collection[str]) -> None:
+    def __init__(
+        self, model: nn.Module, inputs: Sequence[str], wanted: Collection[str], memory: Memory | None
+    ) -> None:
         super().__init__()
         self.wrapped = model
-        self.inputs, self.wanted = inputs, wanted
+        self.inputs, self.wanted, self.memory = inputs, wanted, memory
         self.replay = AssertionReplay()
         self.eval()
 
     def named(self, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
         arguments = dict(zip(self.inputs, tensors, strict=True))
+        if self.memory is None:
+            return self._results(arguments)
+        state = {name: arguments.pop(name) for name in self.memory.initial}
+        # The model is called once for each phase, and may write to its inputs.
+        return self.memory.run(
+            self.wrapped, state, lambda: self._results({k: x.clone() for k, x in arguments.items()})
+        )
+
+    def _results(self, arguments: dict[str, Tensor]) -> dict[str, Tensor]:
         by_keyword = {p.name for p in _parameters(self.wrapped) if p.kind != p.POSITIONAL_ONLY}
-        positional = [arguments.pop(name) for name in self.inputs if name not in by_keyword]
+        positional = [arguments.pop(name) for name in list(arguments) if name not in by_keyword]
         with self.replay:
             result = self.wrapped(*positional, **arguments)
         found = list(_flatten(result, ""))

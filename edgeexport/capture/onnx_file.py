@@ -66,6 +66,9 @@ class OnnxSource:
         # No runtime runs these ops, so the graph with their standard form is the nearest thing to the file.
         self._custom = any(node.domain in DOMAINS for node in self.model.graph)
 
+    def expose_memory(self, example: Arrays) -> Arrays:
+        return {}
+
     def capture(self, example: Arrays) -> ir.Model:
         model = make_static(self.model, example, self._outputs)
         if self._custom:

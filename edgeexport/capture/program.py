@@ -79,6 +79,9 @@ class ProgramSource:
         self._outputs = select_outputs([name for name, _ in tensors], outputs)
         self._results = {name: tensors[position][1] for name, position in self._outputs.items()}
 
+    def expose_memory(self, example: Arrays) -> Arrays:
+        return {}
+
     def capture(self, example: Arrays) -> ir.Model:
         return to_onnx(self._program, list(self.ports), example, self._outputs)
 

@@ -11,6 +11,8 @@ from edgeexport.data.inputs import Port
 from edgeexport.errors import UserError, first_line, suggest
 from edgeexport.graph import Arrays
 
+MEMORY = "memory."  # starts the name of an input that stands for an attribute of a module
+NEXT = "next_"  # put before that name, it gives the output that feeds the input
 TOLERANCE = 1e-3  # of an output's largest value; float32 kernels differ by about 1e-5
 
 
@@ -18,6 +20,9 @@ class Source(Protocol):
     description: str  # for "checked against ..."
     needs_verifying: bool  # whether capture translates the model, and so could get it wrong
     ports: dict[str, Port]  # what the model itself says about its inputs, in its order
+
+    def expose_memory(self, example: Arrays) -> Arrays:
+        """Make inputs of what the model keeps between calls, and return their values in a first frame."""
 
     def capture(self, example: Arrays) -> ir.Model:
         """The static graph for inputs of the example's shapes and types."""

@@ -13,7 +13,7 @@ from edgeexport.data import images
 from edgeexport.data.files import read_arrays
 from edgeexport.data.inputs import Port, as_picture, by_input, describe, fits, input_names, settle_input
 from edgeexport.data.sample import Lazy, Record, Region, Sample
-from edgeexport.errors import UserError
+from edgeexport.errors import UserError, suggest
 from edgeexport.graph import Arrays
 from edgeexport.recipe import InputSpec, Recipe
 
@@ -37,22 +37,30 @@ def settle_inputs(recipe: Recipe, ports: Mapping[str, Port], first: Record | Non
     values: dict[str, np.ndarray | Image.Image] = {**fixed_rig(recipe)}
     origins = {name: str(recipe.rig[name]) for name in values}
     if raw is not None:
-        values |= by_input(raw, [name for name in names if name not in values], str(first))
+        values |= by_input(raw, recipe.supplied(names), str(first))
     file = first.path.name if first is not None and first.path is not None else ""
     inputs = {
         name: settle_input(
             name, recipe.inputs.get(name, InputSpec()), ports[name], values.get(name), origins.get(name, file)
         )
         for name in names
+        if name not in recipe.remembered
     }
-    return recipe.model_copy(update={"inputs": inputs})
+    for name, source in recipe.remembered.items():
+        if source not in inputs:
+            raise UserError(
+                f"state.{name}: expected one of the inputs {', '.join(inputs)}, found '{source}'."
+                + suggest(source, inputs)
+            )
+        inputs[name] = InputSpec(shape=inputs[source].shape, dtype=inputs[source].dtype)
+    return recipe.model_copy(update={"inputs": {name: inputs[name] for name in names}})
 
 
 class Loader:
     """Makes samples for a recipe whose inputs are settled."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self._specs = recipe.inputs
+        self._specs, self._recipe = recipe.inputs, recipe
         self._rig = {
             name: _conform(value, name, self._specs[name], str(recipe.rig[name]))[0]
             for name, value in fixed_rig(recipe).items()
@@ -69,6 +77,7 @@ class Loader:
         raw, what = record.read(), str(record)
         offered = raw if isinstance(raw, Mapping) else ()
         names = [name for name in self._specs if name not in self._rig or name in offered]
+        names = [name for name in names if name not in self._recipe.state]
         inputs, region = dict(self._rig), None
         for name, value in by_input(raw, names, what).items():
             inputs[name], spanned = _conform(value, name, self._specs[name], what)
@@ -84,9 +93,16 @@ class Loader:
                 f"{what} is {raw.width}x{raw.height} when upright, but is labelled as "
                 f"{'x'.join(map(str, record.labels.size))}. Label the picture as it is shown."
             )
-        return Sample(
-            record.name, {name: inputs[name] for name in self._specs}, picture, record.labels, region
-        )
+        inputs |= record.state() or self._first_state(inputs)
+        exact = {name: x.astype(inputs[name].dtype) for name, x in record.exact().items()}
+        ordered = {name: inputs[name] for name in self._specs}
+        return Sample(record.name, ordered, picture, record.labels, region, exact)
+
+    def _first_state(self, inputs: Arrays) -> Arrays:
+        """Zeros for what is fed back. An input is remembered as it is now, so no time has passed."""
+        specs, recipe = self._specs, self._recipe
+        zeros = {name: np.zeros(specs[name].shape or (), specs[name].dtype) for name in recipe.fed_back}
+        return zeros | {name: inputs[source] for name, source in recipe.remembered.items()}
 
     def for_bundle(self, inputs: Arrays) -> Arrays:
         """The source's inputs as a bundle takes them: without a fixed rig, as pixels on request."""
@@ -106,7 +122,7 @@ class Loader:
             inputs[name] = np.asarray(
                 rng.random(spec.shape) if is_real else np.ones(spec.shape or ()), spec.dtype
             )
-        return inputs | self._rig
+        return inputs | self._rig | self._first_state(inputs | self._rig)
 
 
 def _conform(
@@ -160,15 +176,21 @@ def split(items: Sequence[T], samples: int) -> tuple[list[T], list[T]]:
     return spread(rest, samples), [items[index] for index in sorted(held)]
 
 
-def doubts(feeds: Iterable[Arrays], specs: Mapping[str, InputSpec]) -> list[str]:
+def doubts(feeds: Iterable[Arrays], specs: Mapping[str, InputSpec], rig: Sequence[str] = ()) -> list[str]:
     """What looks wrong with calibration data. Reading it all also finds a bad file before any long work."""
-    digests = []
+    digests, rigs = [], set()
     ranges = dict.fromkeys(specs, (math.inf, -math.inf))
     for inputs in feeds:
         digests.append(hashlib.sha1(b"".join(array.tobytes() for array in inputs.values())).digest())
+        rigs.add(b"".join(inputs[name].tobytes() for name in rig))
         for name, (low, high) in ranges.items():
             ranges[name] = min(low, float(inputs[name].min())), max(high, float(inputs[name].max()))
     found = []
+    if rig and len(rigs) == 1:
+        found.append(
+            f"All calibration samples have the same {', '.join(rig)}, so the ranges may not hold on another "
+            "rig. Calibrate on several, or fix the value under `rig`."
+        )
     if len(set(digests)) * 2 <= len(digests):
         found.append(
             f"Only {len(set(digests))} of the {len(digests)} calibration samples differ. "

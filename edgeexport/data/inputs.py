@@ -30,14 +30,20 @@ def describe(array: np.ndarray) -> str:
 
 def input_names(recipe: Recipe, ports: Mapping[str, Port], offered: Sequence[str] = ()) -> list[str]:
     """The inputs that the model requires, or that the recipe or the data names; failing that, its first."""
-    for section in ("inputs", "rig"):
+    for section in ("inputs", "rig", "state"):
         for name in getattr(recipe, section):
             if name not in ports:
                 raise UserError(
                     f"{section}.{name}: the model has no such input; it takes {', '.join(ports)}."
                     + suggest(name, ports)
                 )
-    named = {*recipe.inputs, *recipe.rig, *(() if recipe.inputs else offered)}
+    named = {
+        *recipe.inputs,
+        *recipe.rig,
+        *recipe.state,
+        *recipe.remembered.values(),
+        *(() if recipe.inputs else offered),
+    }
     return [name for name, port in ports.items() if port.required or name in named] or list(ports)[:1]
 
 
@@ -96,6 +102,9 @@ def settle_input(
         dtype = port.dtype
     elif array is not None and array.dtype.name in ("bool", "int32", "int64") and spec.image is None:
         dtype = array.dtype.name
+    elif array is not None and _needs_float64(array):
+        dtype = "float64"
+        inferred.append("float64, since float32 would lose the differences between such large numbers")
 
     shape = spec.shape
     if shape is None:
@@ -116,6 +125,11 @@ def settle_input(
     if inferred:
         note(f"Inferred input '{name}': {'; '.join(inferred)}.")
     return InputSpec(shape=shape, dtype=dtype, image=image)
+
+
+def _needs_float64(array: np.ndarray) -> bool:
+    """Whether it looks like times or world poses. Most float64 data is so only by NumPy's default."""
+    return array.dtype == np.float64 and 0 < array.size <= 256 and np.abs(array).max() > 1e5
 
 
 def _spell(shape: Sequence[int | None]) -> str:

@@ -15,10 +15,17 @@ from edgeexport.data.sample import Record
 from edgeexport.errors import UserError
 
 
-def spool(samples: Iterable[Any], folder: Path, names: Sequence[str], limit: int | None = None) -> None:
+def spool(
+    samples: Iterable[Any],
+    folder: Path,
+    names: Sequence[str],
+    limit: int | None = None,
+    consecutive: bool = False,
+) -> None:
     """Write samples into `folder` as .npz files, so that they are read like any data, one at a time.
 
     A list yields `limit` samples from all along it; any other iterable, which may be endless, its first.
+    So does a list of `consecutive` frames. An item that is a list of dicts is a sequence, and gets a folder.
     """
     if isinstance(samples, Mapping | Image):
         samples = [samples]
@@ -27,10 +34,13 @@ def spool(samples: Iterable[Any], folder: Path, names: Sequence[str], limit: int
             f"samples: expected a path or an iterable of samples, found {type(samples).__name__}."
         )
     numbered: Iterable[tuple[int, Any]] = itertools.islice(enumerate(samples), limit)
-    if isinstance(samples, Sequence) and limit is not None:
+    if isinstance(samples, Sequence) and limit is not None and not consecutive:
         numbered = ((index, samples[index]) for index in spread(range(len(samples)), limit))
     for index, sample in numbered:
-        write_arrays(folder / f"sample_{index}.npz", _as_arrays(sample, names, f"Sample {index}"))
+        if isinstance(sample, list) and sample and all(isinstance(frame, Mapping) for frame in sample):
+            spool(sample, folder / f"sequence_{index}", names, limit, consecutive=True)
+        else:
+            write_arrays(folder / f"sample_{index}.npz", _as_arrays(sample, names, f"Sample {index}"))
     if not folder.is_dir():
         raise UserError("samples: expected at least one sample, found none. Has the iterator been used up?")
 

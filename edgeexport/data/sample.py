@@ -1,7 +1,7 @@
 """What a data set is made of."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
@@ -38,6 +38,11 @@ class Record:
     read: Callable[[], Raw]
     path: Path | None = None
     labels: Labels | None = None
+    sequence: str = ""  # the scene that it is a frame of; frames of one scene are adjacent and in order
+    exact: Callable[[], Arrays] = (
+        dict  # reads the frame's own values of inputs that are fed from the mounting
+    )
+    state: Callable[[], Arrays] = dict  # reads the state inputs; without them it is a first frame
 
     def __str__(self) -> str:
         return str(self.path or self.name)
@@ -50,6 +55,7 @@ class Sample:
     picture: Path | None = None
     labels: Labels | None = None
     region: Region | None = None  # (x0, y0, x1, y1) in pixels of the picture: what the input spans
+    exact: Arrays = field(default_factory=dict)  # see `Record`
 
 
 class Lazy(Sequence[T]):

@@ -8,7 +8,8 @@ from typing import Unpack
 from edgeexport.bundle import RECIPE, SOURCE, Bundle
 from edgeexport.capture.load import capture
 from edgeexport.capture.onnx_file import OnnxSource
-from edgeexport.data.dataset import split
+from edgeexport.data.sequences import split_sequences
+from edgeexport.graph import Arrays
 from edgeexport.npu.latency import estimate
 from edgeexport.npu.program import Program
 from edgeexport.npu.qdq import is_quantized, read_qdq
@@ -47,8 +48,10 @@ def _of_bundle(bundle: Bundle, samples: Data | None, rewrite: bool, options: Opt
     name = bundle.path.resolve().name
     if rewrite and not options.get("precision") and not options.get("settings"):
         target = load_target(os.fspath(options.get("target") or bundle.recipe.target))
-        return _as_stored(name, bundle.program(), target, options.get("max_latency"))
-    settings = {"model": bundle.path / SOURCE, "weights": None, "args": {}, "swaps": {}}
+        report = _as_stored(name, bundle.program(), target, options.get("max_latency"))
+        report.notes = bundle.recipe.caveats
+        return report
+    settings: dict[str, object] = {"model": bundle.path / SOURCE, "weights": None, "args": {}, "swaps": {}}
     again: Options = {**options, "settings": {**settings, **(options.get("settings") or {})}}
     report = benchmark(bundle.path / RECIPE, samples, rewrite=rewrite, **again)
     report.model = name
@@ -62,7 +65,7 @@ def _as_stored(name: str, program: Program, target: Target, max_latency: float |
     )
 
 
-def _example(job: Job, samples: Data | None) -> dict:
+def _example(job: Job, samples: Data | None) -> Arrays:
     """Inputs to trace with. Data is needed only to tell shapes that nothing else gives."""
     recipe = job.recipe
     settled = recipe.inputs and all(spec.shape is not None for spec in recipe.inputs.values())
@@ -74,7 +77,7 @@ def _example(job: Job, samples: Data | None) -> dict:
 
 
 def _of_float_model(job: Job, samples: Data | None, rewrite: bool) -> Report:
-    notes = []
+    notes = job.recipe.caveats
     if job.recipe.precision in DATA_FREE:
         example = _example(job, samples)
         rewritten = rewrite_graph(
@@ -86,10 +89,10 @@ def _of_float_model(job: Job, samples: Data | None, rewrite: bool) -> Report:
 
         with tempfile.TemporaryDirectory() as scratch:
             records = job.calibration_data(samples, Path(scratch, "live"), Path(scratch))
-            calibration, _ = split(records, job.recipe.calibration.samples)
-            captured = capture_job(job, calibration)
+            calibration, _ = split_sequences(records, job.recipe)
+            captured = capture_job(job, calibration, records, Path(scratch))
             rewritten, _, quantized = rewrite_and_quantize(
-                captured, calibration, job.target, job.recipe, fold_only=not rewrite
+                captured, job.target, job.recipe, fold_only=not rewrite
             )
         graph, widths = quantized.program.model.graph, quantized.program.widths
         notes = [*captured.notes, *quantized.notes]

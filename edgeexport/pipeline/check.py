@@ -2,20 +2,22 @@
 
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal
 
 from edgeexport.bundle import FLOAT, MODEL, SOURCE, Bundle
 from edgeexport.capture.load import open_source
 from edgeexport.capture.onnx_file import OnnxSource, load_onnx
-from edgeexport.capture.source import Source
+from edgeexport.capture.source import MEMORY, Source
 from edgeexport.data.sample import Record
 from edgeexport.errors import UserError
 from edgeexport.graph import Arrays
+from edgeexport.npu.emulator import Emulator
 from edgeexport.npu.latency import estimate
 from edgeexport.npu.target import Target, load_target
 from edgeexport.pipeline.job import Data, Location, Model, given_data, recipe_data
+from edgeexport.pipeline.recording import Recording
 from edgeexport.recipe import Recipe
 from edgeexport.recipe_file import load_recipe
 from edgeexport.report.report import Report
@@ -45,26 +47,38 @@ def check(
             _held_out(opened, Path(scratch)) if data is None else given_data(data, recipe, Path(scratch))
         )
         loader = opened.loader(records[0])
+        if recipe.state:
+            reference.expose_memory(loader.load(records[0]).inputs)
+            _require_inputs(reference, recipe.inputs)
+        recording = Recording(reference, records, loader, recipe, Path(scratch, "source"))
+        judge, device = (
+            Judge(recipe.outputs, recipe.accuracy, float_model.graph),
+            _backend(backend, opened, target),
+        )
         result = check_export(
-            loader.samples(records),
-            lambda sample: reference.run(sample.inputs),
+            loader.samples(recording.records),
+            recording.outputs,
             float_model,
             program,
             target,
-            Judge(recipe.outputs, recipe.accuracy, float_model.graph),
+            judge,
             reference_name=reference.description,
             feed=lambda sample: loader.for_bundle(sample.inputs),
-            backend=_backend(backend, opened, target),
+            backend=device,
             backend_name=backend,
             float_file=opened.path / FLOAT,
         )
+        result = recording.extend(result, judge, lambda: device or Emulator(program, target).run)
     on_builtin = data is None and recipe.calibration.data is None
     return Report(
         model=opened.path.resolve().name,
         estimate=estimate(program.model.graph, program.widths, target),
         target=target.name,
         precision=recipe.precision,
-        notes=["Checked on the built-in photos. Give your own data with --data."] if on_builtin else [],
+        notes=[
+            *recipe.caveats,
+            *(["Checked on the built-in photos. Give your own data with --data."] if on_builtin else []),
+        ],
         check=result,
         max_latency=recipe.max_latency,
         bundle=opened.path,
@@ -86,13 +100,17 @@ def _reference(bundle: Bundle, source: "Model | None", weights: Location | None)
     recipe.outputs = bundle.recipe.outputs
     recipe.weights = recipe.weights if weights is None else os.fspath(weights)
     opened = open_source(recipe, module)
-    unknown = [name for name in bundle.recipe.inputs if name not in opened.ports]
-    if unknown:
-        raise UserError(
-            f"The bundle has the input '{unknown[0]}', but the source takes {', '.join(opened.ports)}. "
-            "Give the model that the bundle was converted from."
-        )
+    _require_inputs(opened, [name for name in bundle.recipe.inputs if not name.startswith(MEMORY)])
     return opened
+
+
+def _require_inputs(source: Source, names: Iterable[str]) -> None:
+    for name in names:
+        if name not in source.ports:
+            raise UserError(
+                f"The bundle has the input '{name}', but the source takes {', '.join(source.ports)}. "
+                "Give the model that the bundle was converted from."
+            )
 
 
 def _held_out(bundle: Bundle, scratch: Path) -> list[Record]:

@@ -1,31 +1,31 @@
 """source model -> capture -> rewrite -> quantize -> emulate and price -> check -> bundle"""
 
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Unpack
 
-import numpy as np
 import onnx_ir as ir
 
 from edgeexport import bundle
 from edgeexport.capture.load import capture
 from edgeexport.capture.onnx_file import load_onnx
-from edgeexport.capture.source import Source
-from edgeexport.data.dataset import Loader, doubts, split
-from edgeexport.data.files import read_arrays, write_arrays
-from edgeexport.data.sample import Lazy, Record, Sample
+from edgeexport.data.dataset import Loader, doubts
+from edgeexport.data.sample import Lazy, Record
+from edgeexport.data.sequences import split_sequences
 from edgeexport.errors import UserError
-from edgeexport.graph import Arrays, save
+from edgeexport.graph import save
+from edgeexport.npu.emulator import Emulator
 from edgeexport.npu.latency import estimate
 from edgeexport.npu.parts import write_parts
 from edgeexport.npu.qdq import is_quantized, read_qdq, write_qdq
 from edgeexport.npu.target import Target
 from edgeexport.pipeline.job import BUILTIN_NOTE, Data, Job, Location, Model, Options, open_job
-from edgeexport.progress import note, track
+from edgeexport.pipeline.recording import Recording, finite_outputs, leading_to
+from edgeexport.progress import note
 from edgeexport.quantize import Quantized, quantize
-from edgeexport.recipe import Recipe
+from edgeexport.recipe import OutputSpec, Recipe
 from edgeexport.report.report import Report
 from edgeexport.rewrite import Rewritten, rewrite
 from edgeexport.verify import Judge, infer_kinds
@@ -44,17 +44,17 @@ def convert(
     with bundle.writing(out) as draft:
         job = open_job(model, options)
         records = job.calibration_data(samples, draft.path / bundle.SAMPLES, draft.scratch)
-        calibration, held_out = split(records, job.recipe.calibration.samples)
+        calibration, held_out = split_sequences(records, job.recipe)
 
-        captured = capture_job(job, calibration)
+        captured = capture_job(job, calibration, records, draft.scratch)
         save(captured.model, draft.path / bundle.SOURCE)
-        reference = _record_outputs(job.source, captured.loader.samples(held_out), draft.scratch)
+        reference = Recording(job.source, held_out, captured.loader, job.recipe, draft.scratch / "held_out")
         name, recipe, target, reference_name = job.name, job.recipe, job.target, job.source.description
         draft.write_recipe(_repeatable(job, draft.path), target)
         draft.write_split(calibration, held_out)
         del job  # the source's weights and buffers would otherwise add to the peak of memory
 
-        rewritten, judge, quantized = rewrite_and_quantize(captured, calibration, target, recipe)
+        rewritten, judge, quantized = rewrite_and_quantize(captured, target, recipe)
         save(quantized.float_model, draft.path / bundle.FLOAT)
         exported = write_qdq(quantized.program)
         save(exported, draft.path / bundle.MODEL)
@@ -74,9 +74,9 @@ def convert(
             bundle=out,
         )
         if held_out:
-            report.check = check_export(
-                captured.loader.samples(held_out),
-                reference,
+            check = check_export(
+                captured.loader.samples(reference.records),
+                reference.outputs,
                 quantized.float_model,
                 program,
                 target,
@@ -85,6 +85,7 @@ def convert(
                 feed=lambda sample: captured.loader.for_bundle(sample.inputs),
                 float_file=draft.path / bundle.FLOAT,
             )
+            report.check = reference.extend(check, judge, lambda: Emulator(program, target).run)
         else:
             report.notes.append("A single sample leaves none to check on. Give two or more, or run `check`.")
         report.write(draft.path)
@@ -96,15 +97,29 @@ class Captured:
     model: ir.Model
     loader: Loader
     notes: list[str]
+    calibration: Sequence[Record]  # with the float model's state
+    history: Recording | None  # of a model with state: every frame up to those
 
 
-def capture_job(job: Job, calibration: Sequence[Record]) -> Captured:
+def capture_job(
+    job: Job, calibration: Sequence[Record], records: Sequence[Record], scratch: Path
+) -> Captured:
     """Capture and verify the job's model, and complete its recipe with what the data shows."""
-    loader = job.settle(calibration[0])
-    feeds = loader.feeds(calibration)
-    notes = doubts(feeds, job.recipe.inputs)
+    loader, recipe, history = Loader(job.recipe), job.recipe, None
+    notes = doubts(
+        loader.feeds(calibration), recipe.inputs, [x for x, file in recipe.rig.items() if not file]
+    )
     for doubt in notes:
         note(f"Warning: {doubt}")
+    notes += recipe.caveats
+    if recipe.state:
+        history = Recording(
+            job.source, leading_to(calibration, records, recipe), loader, recipe, scratch / "past"
+        )
+        # Capture and rules are verified on the first sample, so that should be one with a memory.
+        names = {record.name for record in calibration}
+        calibration = [record for record in reversed(history.records) if record.name in names]
+    feeds = loader.feeds(calibration)
     if job.recipe.calibration.data is None:
         notes.append(BUILTIN_NOTE)
     note(f"Capturing {job.name} ...")
@@ -114,19 +129,24 @@ def capture_job(job: Job, calibration: Sequence[Record]) -> Captured:
         raise UserError(
             f"{job.name} is quantized already. Give the float model, or price it with `benchmark`."
         )
-    declared = job.recipe.outputs
-    job.recipe.outputs = infer_kinds(_finite_outputs(job.source, loader.load(calibration[0])), declared)
+    declared, outputs = recipe.outputs, finite_outputs(job.source, loader.load(calibration[0]))
+    carried = {
+        x: OutputSpec(kind="state")
+        for x in recipe.fed_back.values()
+        if x not in declared or not declared[x].kind
+    }
+    recipe.outputs = infer_kinds(outputs, declared | carried if len(carried) < len(outputs) else declared)
     for name, spec in job.recipe.outputs.items():
         if name not in declared or declared[name].kind is None:
             background = "" if spec.background == "none" else f", background {spec.background}"
             note(f"Inferred output '{name}': {spec.kind}{background}.")
-    return Captured(model, loader, notes)
+    return Captured(model, loader, notes, calibration, history)
 
 
 def rewrite_and_quantize(
-    captured: Captured, calibration: Sequence[Record], target: Target, recipe: Recipe, fold_only: bool = False
+    captured: Captured, target: Target, recipe: Recipe, fold_only: bool = False
 ) -> tuple[Rewritten, Judge, Quantized]:
-    feeds = captured.loader.feeds(calibration)
+    feeds = captured.loader.feeds(captured.calibration)
     note(f"Rewriting for {target.name} ...")
     rewritten = rewrite(captured.model, target, recipe, feeds, fold_only=fold_only)
     del captured.model
@@ -136,29 +156,14 @@ def rewrite_and_quantize(
     return rewritten, judge, quantize(rewritten.model, feeds, target, recipe, judge)
 
 
-def _finite_outputs(source: Source, sample: Sample) -> Arrays:
-    outputs = source.run(sample.inputs)
-    for name, array in outputs.items():
-        if np.isnan(array).any():
-            raise UserError(
-                f"Output '{name}' of {source.description} holds NaN for the sample '{sample.name}', before "
-                "any conversion. Check the weights, and that the data is preprocessed as in training."
-            )
-    return outputs
-
-
-def _record_outputs(source: Source, samples: Sequence[Sample], scratch: Path) -> Callable[[Sample], Arrays]:
-    """Run the source once on each sample, and return a lookup of the results, which wait on disk."""
-    files = {}
-    for index, sample in enumerate(track(samples, "Running the source on the held-out samples")):
-        files[sample.name] = scratch / "reference" / f"{index}.npz"
-        write_arrays(files[sample.name], _finite_outputs(source, sample))
-    return lambda sample: dict(read_arrays(files[sample.name]))
-
-
 def _repeatable(job: Job, folder: Path) -> Recipe:
     """A recipe cannot name a live module, so it names the module's captured graph."""
     if not job.is_live:
         return job.recipe
-    captured = {"model": str(folder / bundle.SOURCE), "weights": None, "args": {}, "swaps": {}}
+    captured: dict[str, object] = {
+        "model": str(folder / bundle.SOURCE),
+        "weights": None,
+        "args": {},
+        "swaps": {},
+    }
     return job.recipe.model_copy(update=captured)

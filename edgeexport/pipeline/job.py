@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 from edgeexport import bundle
 from edgeexport.calib_data.photos import photo
 from edgeexport.capture.load import open_source
-from edgeexport.capture.source import Source
+from edgeexport.capture.source import MEMORY, NEXT, Source
 from edgeexport.data.dataset import Loader, settle_inputs
 from edgeexport.data.files import find_records
 from edgeexport.data.inputs import input_names
@@ -62,20 +63,39 @@ class Job:
         if first is not None and self.recipe.calibration.data is None:
             # Without a path, the size of our own photos is not taken for the size that the model wants.
             first = dataclasses.replace(first, name="The built-in photo set", path=None)
-        self.recipe = settle_inputs(self.recipe, self.source.ports, first)
-        return Loader(self.recipe)
+        recipe, ports = self.recipe, self.source.ports
+        for name in [name for name in recipe.state if name.startswith(MEMORY) and name not in ports]:
+            del recipe.state[name]  # a bundle's recipe records what is about to be found again
+            recipe.inputs.pop(name, None)
+        self.recipe = recipe = settle_inputs(recipe, ports, first)
+        loader = Loader(recipe)
+        example = loader.random_inputs(recipe.seed) if first is None else loader.load(first).inputs
+        for name, array in self.source.expose_memory(example).items():
+            recipe.inputs[name] = InputSpec(shape=array.shape, dtype=array.dtype.name)
+            recipe.state[name] = NEXT + name
+        return Loader(recipe)
 
     def calibration_data(self, data: Data | None, folder: Path, scratch: Path) -> list[Record]:
-        """The given data, else the recipe's, else the built-in photos. Live samples are kept in `folder`."""
+        """The given data, else the recipe's, else the built-in photos. Live samples are kept in `folder`.
+
+        The inputs are settled with its first sample.
+        """
         calibration = self.recipe.calibration
         if isinstance(data, str | os.PathLike):
             calibration.data = str(Path(data).expanduser().resolve())
         elif data is not None:
-            spool(data, folder, input_names(self.recipe, self.source.ports), limit=2 * calibration.samples)
+            names = self.recipe.supplied(input_names(self.recipe, self.source.ports))
+            spool(data, folder, names, limit=2 * calibration.samples)
             calibration.data = str(folder)
         if calibration.data is None:
             note("No data given: using the built-in photos.")
-        return recipe_data(self.recipe, scratch)
+        records = recipe_data(self.recipe, scratch)
+        self.settle(records[0])
+        if self.recipe.state and isinstance(data, Sequence) and not isinstance(data, str):
+            shutil.rmtree(folder)  # only now is it known that neighbours must stay together
+            spool(data, folder, names, limit=2 * calibration.samples, consecutive=True)
+            records = recipe_data(self.recipe, scratch)
+        return records
 
 
 def recipe_data(recipe: Recipe, scratch: Path) -> list[Record]:
@@ -93,7 +113,7 @@ def given_data(data: Data, recipe: Recipe, scratch: Path) -> list[Record]:
     """All samples of a path or an iterable, for a recipe whose inputs are settled."""
     if isinstance(data, str | os.PathLike):
         return find_records(Path(data).expanduser())
-    spool(data, scratch / "live", [name for name in recipe.inputs if not recipe.rig.get(name)])
+    spool(data, scratch / "live", recipe.supplied(recipe.inputs))
     return find_records(scratch / "live")
 
 

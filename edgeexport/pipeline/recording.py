@@ -1,4 +1,4 @@
-"""The source model's run over data, kept on disk: each frame's outputs, and the state that it started from."""
+"""The source model's run over data, kept on disk: each frame's outputs, and the state it started from."""
 
 import dataclasses
 import functools
@@ -26,7 +26,7 @@ Backend = Callable[[Arrays], Arrays]
 
 
 class Recording:
-    """`records` are the given ones, each with the float model's state, so that any of them can be run alone."""
+    """`records` are the given ones, each with the float model's state, so that each can be run alone."""
 
     def __init__(
         self, source: Source, records: Sequence[Record], loader: Loader, recipe: Recipe, folder: Path
@@ -61,10 +61,10 @@ class Recording:
             state.advance(inputs, outputs)
             yield self._read("float", index), outputs
 
-    def extend(self, check: Check, judge: Judge, backend: Backend) -> Check:
+    def extend(self, check: Check, judge: Judge, open_backend: Callable[[], Backend]) -> Check:
         """Add what single frames do not show: the drift of the state, and the price of a steady rig."""
         if self._recipe.state:
-            for index, (_, outputs) in enumerate(self.run_free(backend)):
+            for index, (_, outputs) in enumerate(self.run_free(open_backend())):
                 write_arrays(self._file("free", index), outputs)
             pairs = Lazy(functools.partial(self._pair, "float", "free"), range(len(self.records)))
             verdict, drift = add_drift(check.verdict, judge, pairs, self._places)

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from edgeexport.data.files import write_arrays
+from edgeexport.data.sequences import sequences_of
 from edgeexport.encoding import Encoding
 from edgeexport.errors import UserError
 from edgeexport.graph import Arrays
@@ -41,10 +42,11 @@ def run(
         ):
             raise UserError(f"{out} holds the data, which the results could overwrite. Give another folder.")
         loader = runtime.bundle.loader(records[0])
+        starts = {frames[0].name for frames in sequences_of(records, recipe)}
         for sample in track(loader.samples(records), "Running on the emulated NPU"):
-            outputs = runtime.emulator.run(
-                loader.for_bundle(sample.inputs), tensors.observe if dump else None
-            )
+            if sample.name in starts:
+                runtime.reset()
+            outputs = runtime.step(sample.inputs, tensors.observe if dump else None)
             files.append(out / f"{sample.name}.npz")
             write_arrays(files[-1], outputs)
             if dump:

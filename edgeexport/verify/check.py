@@ -17,6 +17,7 @@ from edgeexport.ops import Executor, open_session
 from edgeexport.progress import track
 from edgeexport.verify.detections import Detections
 from edgeexport.verify.diagnosis import Suspect, diagnose
+from edgeexport.verify.drift import Span
 from edgeexport.verify.judge import Judge
 from edgeexport.verify.task import CocoTask, Task, picture_boxes
 from edgeexport.verify.trace import TracePoint, error_along_graph
@@ -48,6 +49,7 @@ class Check:
     trace: list[TracePoint] = field(default_factory=list)
     scenes: list[Scene] = field(default_factory=list)  # of the worst samples
     class_names: dict[int, str] = field(default_factory=dict)
+    drift: list[Span] = field(default_factory=list)  # of a model with state
 
     @property
     def passed(self) -> bool:
@@ -61,6 +63,7 @@ class Check:
             "backend": self.backend,
             "float_model": self.float_verdict.to_json(),
             **({"task": self.task.to_json()} if self.task else {}),
+            **({"drift": [asdict(span) for span in self.drift]} if self.drift else {}),
             "worst_samples": self.worst_samples,
             "diagnosis": [asdict(suspect) for suspect in self.diagnosis],
             "error_along_graph": [asdict(point) for point in self.trace],

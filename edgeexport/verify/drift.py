@@ -37,7 +37,9 @@ def add_drift(
     for part in np.array_split(np.arange(max(places) + 1), min(max(places) + 1, SPANS)):
         chosen = [index for index, place in enumerate(places) if part[0] <= place <= part[-1]]
         figures = judge.compare((pairs[index] for index in chosen), intervals=False).figures
-        spans.append(Span(int(part[0]) + 1, int(part[-1]) + 1, len(chosen), {f.name: f.value for f in figures}))
+        spans.append(
+            Span(int(part[0]) + 1, int(part[-1]) + 1, len(chosen), {f.name: f.value for f in figures})
+        )
     notes = [_course(max(shown, key=lambda figure: figure.load), spans)] if shown else []
     if not gates:
         notes.append(

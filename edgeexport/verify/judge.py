@@ -28,6 +28,8 @@ class Judge:
         self.outputs = dict(outputs)
         self.accuracy = accuracy
         self._row_sets = find_row_sets(graph)
+        self._state = {name for name, spec in self.outputs.items() if spec.kind == "state"}
+        self.state_reorders = any(self._state.intersection(rows.outputs) for rows in self._row_sets)
         self._as_tensors: set[str] = set()  # the places of the heads that `features` does not read as such
         self._channels: dict[str, list[Channels]] = {}
 
@@ -68,7 +70,7 @@ class Judge:
             output = outputs[name]
             if output.is_floating_point() and not any(name in head.outputs for head in heads):
                 axes = self._channels[name] if name in self._channels else _own_channels(output)
-                parts.append(tensor_features(output, axes, self.accuracy))
+                parts.append(tensor_features(output, axes, _goals(self.outputs[name], self.accuracy)))
         return torch.cat(parts) if parts else torch.zeros(0)
 
     def _tally(self, pairs: Iterable[tuple[Arrays, Arrays]]) -> "_Tally":
@@ -81,9 +83,13 @@ class Judge:
             if not tally.samples:
                 tally.start(self.outputs, self.heads(reference), reference)
             for rows in self._row_sets:
-                candidate |= rows.align(reference, candidate)
+                candidate |= rows.align(reference, candidate, self._state)
             tally.add(reference, candidate)
         return tally
+
+
+def _goals(spec: OutputSpec, accuracy: Accuracy) -> Accuracy:
+    return accuracy.model_copy(update={"sqnr_db": accuracy.state_db}) if spec.kind == "state" else accuracy
 
 
 def _own_channels(output: torch.Tensor) -> list[Channels]:
@@ -109,13 +115,14 @@ class _Tally:
     def __init__(self) -> None:
         self.samples = 0
         self.tensors: dict[str, RealTally | ExactTally] = {}
+        self.kinds: Mapping[str, OutputSpec] = {}
         self.agreements: list[Agreement] = []
         self._broken: dict[
             str, tuple[int, str]
         ] = {}  # output: the first sample that is not finite, and where
 
     def start(self, kinds: Mapping[str, OutputSpec], heads: list[Head], reference: Arrays) -> None:
-        self.agreements = [Agreement(head) for head in heads]
+        self.kinds, self.agreements = kinds, [Agreement(head) for head in heads]
         for name, spec in kinds.items():
             array, classes = reference[name], spec.kind in ("class_logits", "class_scores")
             self.tensors[name] = (
@@ -158,10 +165,13 @@ class _Tally:
             loads += np.array(agreement.losses) / allowed
             detected.update(head.outputs)
         for name, tensor in self.tensors.items():
-            figures += tensor.figures(bootstrap, None if name in detected else accuracy)
+            kind, goals = self.kinds[name].kind, _goals(self.kinds[name], accuracy)
+            if kind in ("state", "track_ids") and isinstance(tensor, ExactTally):
+                continue  # new ids follow the order of the slots, so their numbers say nothing
+            figures += tensor.figures(bootstrap, None if name in detected else goals)
             # Among samples that miss no object, the noise on the tensors still gives an order.
-            loads += tensor.loads(accuracy) * (1e-3 if name in detected else 1)
-            faults += [] if name in detected else tensor.faults()
+            loads += tensor.loads(goals) * (1e-3 if name in detected else 1)
+            faults += [] if name in detected or kind == "state" else tensor.faults()
         for name, (sample, side) in self._broken.items():
             faults.append(
                 f"Output '{name}' of the {side} holds NaN or infinity, first in sample {sample + 1}."

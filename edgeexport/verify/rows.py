@@ -1,12 +1,15 @@
 """Rows that follow a top-k are a set: the least error reorders tied scores, and that is no fault."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from edgeexport.graph import Arrays, constant, optional
+
+EXCHANGED = 0.1  # of the rows of a state: near the cut, near-ties keep other rows
 
 
 @dataclass(frozen=True)
@@ -17,8 +20,11 @@ class RowSet:
     length: int
     axis: int  # of the TopK; decides where several axes of an output have that length
 
-    def align(self, reference: Arrays, candidate: Arrays) -> Arrays:
-        """The candidate's outputs, with their rows in the order that is closest to the reference."""
+    def align(self, reference: Arrays, candidate: Arrays, state: Collection[str] = ()) -> Arrays:
+        """The candidate's outputs, with their rows in the order that is closest to the reference.
+
+        In the `state` outputs, the share `EXCHANGED` of the rows that fit worst become the reference's.
+        """
         from scipy.optimize import linear_sum_assignment
 
         axes = {name: _row_axis(reference[name].shape, self.length, self.axis) for name in self.outputs}
@@ -31,10 +37,13 @@ class RowSet:
             want = [reference[name].reshape(lists, self.length, -1) for name in members]
             got = [candidate[name].reshape(lists, self.length, -1).copy() for name in members]
             for index in range(lists):
-                cost = sum(_distances(a[index], b[index]) for a, b in zip(want, got, strict=True))
+                cost = np.sum([_distances(a[index], b[index]) for a, b in zip(want, got, strict=True)], 0)
                 order = linear_sum_assignment(cost)[1]
-                for rows in got:
+                worst = np.argsort(-np.diagonal(cost[:, order]))[: int(EXCHANGED * self.length)]
+                for name, rows, wanted in zip(members, got, want, strict=True):
                     rows[index] = rows[index, order]
+                    if name in state and rows.dtype.kind == "f":
+                        rows[index, worst] = wanted[index, worst]
             aligned |= {
                 name: rows.reshape(candidate[name].shape) for name, rows in zip(members, got, strict=True)
             }
