@@ -24,6 +24,7 @@ def to_onnx(
     program: torch.export.ExportedProgram, inputs: Sequence[str], example: Arrays, outputs: Mapping[str, int]
 ) -> ir.Model:
     drop_assertion_nodes(program)
+    _unify_range_types(program)
     try:
         with quiet():
             # The exporter's optimizer is known to corrupt graphs; our own rules fold constants later.
@@ -36,6 +37,14 @@ def to_onnx(
     for value, name in zip(exported.model.graph.inputs, inputs, strict=True):
         value.name = name
     return make_static(exported.model, example, outputs)
+
+
+def _unify_range_types(program: torch.export.ExportedProgram) -> None:
+    """The exporter turns `arange(1.0, 5)` into a Range over a float and an integer, which ONNX forbids."""
+    for node in program.graph.nodes:
+        if str(node.target).startswith("aten.arange.") and any(isinstance(x, float) for x in node.args):
+            node.args = tuple(float(x) if isinstance(x, int) else x for x in node.args)
+    program.graph_module.recompile()
 
 
 def _root_cause(error: BaseException) -> str:

@@ -17,7 +17,7 @@ HUB = "hf://"
 WRAPPERS = ("state_dict", "model", "model_state_dict", "module", "net")
 PREFIXES = ("module.", "_orig_mod.", "model.")  # of DataParallel, torch.compile and Lightning
 # Plain data that training frameworks save beside the weights. Rebuilding it runs nothing.
-_NUMPY_BUILDERS = [np.zeros(1).__reduce__()[0], np.float64(0).__reduce__()[0]]
+_NUMPY_BUILDERS: list = [np.zeros(1).__reduce__()[0], np.float64(0).__reduce__()[0]]
 METADATA_TYPES: list = [
     argparse.Namespace,
     np.ndarray,

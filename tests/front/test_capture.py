@@ -66,6 +66,13 @@ def test_outputs_are_named_after_keys():
         verified(model, outputs=["sane"])
 
 
+def test_ranges_over_mixed_number_types():
+    model = verified(Apply(lambda x: x + torch.arange(1.0, 5) + torch.arange(0, 2, 0.5)))
+    np.testing.assert_allclose(
+        GraphRunner(model, "")({"x": np.zeros((1, 4), "f")})["output"], [[1, 2.5, 4, 5.5]]
+    )
+
+
 def careful(x):
     assert not x.isnan().any()
     assert x.abs().max().item() < 100, "too large"
