@@ -7,7 +7,7 @@ import click
 
 import edgeexport
 from edgeexport.recipe_file import builtin_recipes
-from edgeexport.report.terminal import op_table, summary
+from edgeexport.report.terminal import op_table
 
 HEADER = (
     "| Recipe | Target | Precision | GMACs | Estimated ms | Estimated FPS | int16 MACs | Host ops a frame |\n"
@@ -27,7 +27,7 @@ def main(recipes: tuple[str, ...], target: str | None, precision: str, rows: int
             report = edgeexport.benchmark(name, target=target, precision=precision)
         except edgeexport.UserError as error:
             raise click.ClickException(f"{name}: {error}") from None
-        click.echo(f"{op_table(report, rows or None)}\n\n{summary(report)}\n")
+        click.echo(op_table(report, rows or None) + "\n")
         cost = report.estimate
         totals.append(
             f"| {name} | {cost.target} | {precision} | {cost.macs / 1e9:.1f} | {cost.latency_ms:.2f} "

@@ -100,7 +100,7 @@ def estimate(graph: ir.Graph, widths: Widths, target: Target) -> Estimate:
             host_ops.append(
                 HostOp(found[0].name, node.op_type, host[node], total, RIG in node.metadata_props)
             )
-            row, reads = found[0], (FLOAT_BITS, FLOAT_BITS)
+            row, signature = found[0], Signature((FLOAT_BITS, FLOAT_BITS), FLOAT_BITS)
         else:
             found = []
             for value, stored, read in _conversions(node, widths, converted):
@@ -109,13 +109,13 @@ def estimate(graph: ir.Graph, widths: Widths, target: Target) -> Estimate:
             signature = signatures.get(node, Signature((), 0))
             steps = pricer.demands(node, signature) if node in signatures else [Demand()]
             demands += steps
-            row, reads = _npu_row(node, signature, steps, pricer), signature.reads[:2]
+            row = _npu_row(node, signature, steps, pricer)
             found.append(row)
         rows += found
         if row.macs and row.unit != "rig":
             macs += row.macs
-            weighted += row.macs * reads[0] * reads[-1]
-            wide_macs += row.macs * (16 in reads)
+            weighted += row.macs * signature.reads[0] * signature.reads[1]
+            wide_macs += row.macs * (16 in signature.reads)
     host_ms, rig_ms = (sum(row.ms for row in rows if row.unit == unit) for unit in ("host", "rig"))
     npu_ms = target.rates.frame_ms + sum(row.ms for row in rows if row.unit not in ("host", "rig"))
     return Estimate(
