@@ -21,13 +21,13 @@ from edgeexport.npu.qdq import read_qdq
 from edgeexport.npu.target import Target, builtin_targets
 from edgeexport.recipe import Recipe
 from edgeexport.recipe_file import load_recipe, save_recipe
-from edgeexport.settings import write_yaml
+from edgeexport.settings import read_yaml, write_yaml
 
 if TYPE_CHECKING:
     from edgeexport.report.report import Report
 
 MODEL, FLOAT, SOURCE = "model.onnx", "float.onnx", "source.onnx"
-RECIPE, SPLIT, TARGET = "recipe.yaml", "split.json", "target.yaml"
+RECIPE, SPLIT, TARGET = "recipe.yaml", "split.json", "target"
 PARTS, RIG, SAMPLES = "parts", "rig", "samples"
 OURS = {
     *(MODEL, FLOAT, SOURCE, RECIPE, SPLIT, TARGET, PARTS, RIG, SAMPLES, "report.json", "report.html"),
@@ -111,9 +111,19 @@ class Draft:
                 rig[name] = str(shutil.copyfile(file, self.path / RIG / f"{index}{Path(file).suffix}"))
         recipe = recipe.model_copy(update={"rig": rig})
         if recipe.target not in builtin_targets():
-            write_yaml(self.path / TARGET, target.model_dump(mode="json", exclude={"marks"}))
-            recipe.target = str(self.path / TARGET)
+            recipe.target = str(self._copy_target(Path(recipe.target), target.name, 0))
         save_recipe(recipe, self.path / RECIPE, self._relocate)
+
+    def _copy_target(self, file: Path, name: str, depth: int) -> Path:
+        """Copy a target's file, and the files that it extends."""
+        settings = {"name": name, **read_yaml(file, f"Target {file}")}
+        parent = settings.get("extends")
+        if parent is not None and parent not in builtin_targets():
+            settings["extends"] = self._copy_target(file.parent / parent, name, depth + 1).name
+        copy = self.path / TARGET / f"{depth}.yaml"
+        copy.parent.mkdir(exist_ok=True)
+        write_yaml(copy, settings)
+        return copy
 
     def _relocate(self, text: str) -> str:
         """Paths inside the bundle are relative. Samples of the bundle that is being replaced are kept."""

@@ -46,7 +46,8 @@ class Projected(nn.Module):
 def test_pixels_a_fixed_rig_and_a_custom_target_travel_with_the_bundle(tmp_path):
     given = tiny.write_images(tmp_path / "given", 4)
     np.save(tmp_path / "gain.npy", np.full((4, 1, 1), 0.5))
-    (tmp_path / "board.yaml").write_text("extends: j6e\n")
+    (tmp_path / "board.yaml").write_text("extends: base.yaml\n")
+    (tmp_path / "base.yaml").write_text("extends: j6e\n")
     settings = {"rig.gain": tmp_path / "gain.npy", "inputs.image.image.uint8": True}
     report = edgeexport.convert(
         tiny.seeded(Projected()), given, tmp_path / "out", target=tmp_path / "board.yaml", settings=settings
@@ -57,6 +58,7 @@ def test_pixels_a_fixed_rig_and_a_custom_target_travel_with_the_bundle(tmp_path)
 
     (tmp_path / "gain.npy").unlink()
     (tmp_path / "board.yaml").unlink()
+    (tmp_path / "base.yaml").unlink()
     moved = shutil.move(tmp_path / "out", tmp_path / "moved")
     checked = edgeexport.check(moved)
     assert checked.passed
