@@ -6,10 +6,10 @@ import torch
 
 from checks.architectures import ARCHITECTURES, SHAPE, Logits, architecture
 from checks.detectors import conditional_detr
-from edgeexport.capture.module import ModuleSource
 from edgeexport.graph import is_constant, shape
 from edgeexport.rewrite import rewrite
 from edgeexport.rewrite.engine import FAILED, relative_error
+from tests.front.tiny import captured
 from tests.rewrite.helpers import RECIPE, TARGETS, ops, run, weights
 
 GONE = {
@@ -32,7 +32,7 @@ def test_architecture(name):
     with torch.no_grad():
         expected, other = (module(torch.tensor(image)).numpy() for image in (unseen, feeds["image"]))
     assert np.abs(expected - other).max() > 1e-3 * np.abs(expected).max(), "the output ignores the input"
-    source = ModuleSource(module).capture(feeds)
+    source = captured(module, feeds)
     for target in TARGETS.values():
         result = rewrite(source, target, RECIPE, [feeds])
         graph = result.model.graph

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from edgeexport.graph import constant, is_constant, is_float, shape, size
+from edgeexport.graph import is_constant, is_float, shape, size
 from edgeexport.npu.target import Target
 from edgeexport.recipe import Recipe
-from edgeexport.rewrite.evaluate import CannotRun, evaluate, infer, is_static, reads
+from edgeexport.rewrite.evaluate import CannotRun, infer, is_static, reads
 from edgeexport.rewrite.trace import Trace
 
 Operand = ir.Value | np.ndarray | np.generic | float | Sequence[int] | Sequence[float] | None
@@ -20,6 +20,7 @@ Operand = ir.Value | np.ndarray | np.generic | float | Sequence[int] | Sequence[
 # worth their bytes. Plain repeats are not, as their readers can mostly broadcast.
 GROWTH_LIMIT = 1 << 22
 REPEAT_LIMIT = 1 << 18
+SETTLED = "settled"  # key of `node.meta`, which is never saved
 REPEATS = ("Expand", "Tile", "ConstantOfShape")
 RANDOM = (
     "Bernoulli",
@@ -35,20 +36,35 @@ class Decline(Exception):
     """The pattern is there, but the rule must not fire. The message is the reason that the log gives."""
 
 
+def is_settled(node: ir.Node) -> bool:
+    """Whether the node reads only constants and the results of nodes that were found settled before it.
+
+    The answer is remembered on the node, so that it costs no search of its ancestors.
+    """
+    settled = node.op_type not in RANDOM and all(
+        is_constant(value) or ((producer := value.producer()) is not None and SETTLED in producer.meta)
+        for value in reads(node)
+    )
+    if settled:
+        node.meta[SETTLED] = True
+    return settled
+
+
 def inflates(node: ir.Node) -> bool:
     """Whether storing the node's results in place of its inputs would make the file much larger."""
     written = sum(size(value) for value in node.outputs if is_static(value))
-    limit = REPEAT_LIMIT if node.op_type in REPEATS else GROWTH_LIMIT
-    return written > max(limit, sum(size(value) for value in reads(node)))
+    stored = [value for value in reads(node) if is_constant(value)]
+    passes_on_repeats = len(stored) < len(reads(node)) and node.op_type != "Concat"
+    limit = REPEAT_LIMIT if node.op_type in REPEATS or passes_on_repeats else GROWTH_LIMIT
+    return written > max(limit, sum(map(size, stored)))
 
 
 def folded(node: ir.Node) -> list[np.ndarray] | None:
-    """The results of a node that reads only constants, unless they are better left to run time."""
-    values = reads(node)
-    if not all(map(is_constant, values)) or node.op_type in RANDOM or inflates(node):
+    """The results of a node that no input bears on, unless they are better left to run time."""
+    if not is_settled(node) or inflates(node):
         return None
     try:
-        results = evaluate(node, {value: np.asarray(constant(value)) for value in values})
+        results = Trace({}).arrays(node.outputs)
     except CannotRun:
         return None
     return results if all(isinstance(result, np.ndarray) for result in results) else None

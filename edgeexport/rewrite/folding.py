@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from edgeexport.graph import attributes, constant, is_constant, operand, optional, shape, size
-from edgeexport.rewrite.draft import RANDOM, Draft, folded, inflates
+from edgeexport.rewrite.draft import RANDOM, Draft, folded, inflates, is_settled
 from edgeexport.rewrite.evaluate import SHAPE_DATA, is_static, reads, subgraphs
 from edgeexport.rewrite.match import attribute, integers, made_by
 from edgeexport.rewrite.rule import Decline, Replacement, Stage, rule
@@ -31,11 +31,11 @@ def fold_constants(node: ir.Node, b: Draft) -> Replacement:
         return b.constant(list(dims) if node.op_type == "Shape" else size(x))
     if node.op_type == "CastLike" and (dtype := operand(node, 1).dtype) is not None:
         return b.Cast(node.inputs[0], to=int(dtype))
-    if node.op_type == "Identity" or not all(map(is_constant, reads(node))):
+    if node.op_type == "Identity" or not is_settled(node):
         return None
     if (results := folded(node)) is not None:
         return [b.exactly(array) for array in results]
-    if node.op_type == "ConstantOfShape":
+    if node.op_type == "ConstantOfShape" and is_constant(node.inputs[0]):
         fill = attribute(node, "value", ir.tensor(np.float32(0))).numpy().reshape(())
         return b.Expand(b.exactly(fill), node.inputs[0])
     if inflates(node):

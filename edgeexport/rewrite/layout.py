@@ -49,6 +49,13 @@ def view_source(value: ir.Value) -> tuple[ir.Value, list[ir.Node]]:
     return value, views
 
 
+def _offsets(runs: Sequence[Run]) -> np.ndarray:
+    offsets = np.zeros(1, np.intp)
+    for run in runs:
+        offsets = np.add.outer(offsets, np.arange(run.size) * run.stride).ravel()
+    return offsets
+
+
 @dataclass(frozen=True)
 class Layout:
     """The runs that enumerate a view's elements, outermost first. Reshapes leave them as they are."""
@@ -59,6 +66,20 @@ class Layout:
     def of(cls, dims: Sequence[int]) -> Self:
         """Of a tensor itself. The boundaries between its axes are kept, so each axis can be followed."""
         return cls(tuple(Run(dim, math.prod(dims[i + 1 :])) for i, dim in enumerate(dims) if dim != 1))
+
+    @classmethod
+    def reading(cls, indices: np.ndarray) -> Self | None:
+        """The layout that visits the source's elements in this order, each once, if there is one."""
+        runs, rest = [], indices
+        while len(rest) > 1:
+            even = rest == np.arange(len(rest)) * rest[1]
+            length = len(rest) if even.all() else int(even.argmin())
+            if length < 2:
+                return None
+            runs.insert(0, Run(length, int(rest[1])))
+            rest = rest[::length]
+        complete = np.array_equal(np.sort(indices), np.arange(len(indices)))
+        return cls(tuple(runs)) if complete and np.array_equal(_offsets(runs), indices) else None
 
     def merged(self) -> "Layout":
         """The same order in the fewest runs."""
@@ -111,10 +132,7 @@ class Layout:
             return None
         index = np.zeros([1] * len(dims), np.intp)
         for axis, group in enumerate(groups):
-            offsets = np.zeros(1, np.intp)
-            for run in group:
-                offsets = np.add.outer(offsets, np.arange(run.size) * run.stride).ravel()
-            if (along := offsets // channels.stride % channels.size).any():
+            if (along := _offsets(group) // channels.stride % channels.size).any():
                 index = index + along.reshape(-1, *[1] * (len(dims) - axis - 1))
         index, array = np.broadcast_arrays(index, array)
         vector = np.zeros(channels.size)

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from edgeexport.graph import constant, is_float, operand, shape
+from edgeexport.graph import constant, is_float, operand, shape, size
 from edgeexport.rewrite.draft import Draft
 from edgeexport.rewrite.evaluate import reads
 from edgeexport.rewrite.masks import may_be_infinite
-from edgeexport.rewrite.match import attribute, axis_of, known, reduced_axes, scalar
+from edgeexport.rewrite.match import attribute, axis_of, integers, known, reduced_axes, scalar
 from edgeexport.rewrite.rule import Decline, Replacement, Stage, rule
 
 
@@ -63,6 +63,16 @@ def _space_to_depth(node: ir.Node, b: Draft, x: ir.Value) -> ir.Value:
     return b.transpose(b.reshape(x, [n, c, h // k, k, w // k, k]), [0, 3, 5, 1, 2, 4])
 
 
+def _fold_patches(node: ir.Node, b: Draft, x: ir.Value) -> ir.Value:
+    (n, c, *sizes), block = shape(node.outputs[0]), integers(node, 2) or []
+    plain = not any(attribute(node, "pads", ())) and set(attribute(node, "dilations", [1])) == {1}
+    tiling = len(block) == 2 and list(attribute(node, "strides", [1, 1])) == block
+    if not (plain and tiling) or size(x) != size(node.outputs[0]):
+        raise Decline("the patches overlap or leave gaps")
+    patches = b.reshape(x, [n, c, *block, sizes[0] // block[0], sizes[1] // block[1]])
+    return b.transpose(patches, [0, 1, 4, 2, 5, 3])
+
+
 SPELLINGS: dict[str, Callable[[ir.Node, Draft, ir.Value], ir.Value]] = {
     "Reciprocal": lambda node, b, x: b.Div(1.0, x),
     "Abs": lambda node, b, x: b.Max(x, b.Mul(x, -1.0)),
@@ -82,6 +92,7 @@ SPELLINGS: dict[str, Callable[[ir.Node, Draft, ir.Value], ir.Value]] = {
     "GlobalAveragePool": lambda node, b, x: b.ReduceMean(x, reduced_axes(node)),
     "GlobalMaxPool": lambda node, b, x: b.ReduceMax(x, reduced_axes(node)),
     "Trilu": _triangle,
+    "Col2Im": _fold_patches,
     "DepthToSpace": _depth_to_space,
     "SpaceToDepth": _space_to_depth,
 }

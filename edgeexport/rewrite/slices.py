@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from edgeexport.graph import constant, operand, shape, size
 from edgeexport.rewrite.draft import Draft
+from edgeexport.rewrite.layout import Layout, Run
 from edgeexport.rewrite.match import attribute, axis_of, known, made_by, made_for_one, slice_ranges
 from edgeexport.rewrite.rule import Replacement, Stage, rule
 
@@ -26,6 +27,19 @@ def gather_to_slice(node: ir.Node, b: Draft) -> Replacement:
     if span is None:
         return None
     return b.reshape(b.slice(x, axis, span.start, span.stop, span.step), shape(node.outputs[0]))
+
+
+@rule("x[indices that shuffle an axis, or cut it into patches] = a transpose", "Gather", stage=Stage.CLEAN)
+def gather_to_transpose(node: ir.Node, b: Draft) -> Replacement:
+    x, axis, indices = operand(node, 0), axis_of(node), constant(node.inputs[1])
+    length, inner = shape(x)[axis], math.prod(shape(x)[axis + 1 :])
+    if indices is None or indices.size != length or not size(x):
+        return None
+    if (layout := Layout.reading(indices.ravel() % length)) is None:
+        return None
+    shuffled = (Run(run.size, run.stride * inner) for run in layout.runs)
+    runs = (Run(size(x) // (length * inner), length * inner), *shuffled, Run(inner, 1))
+    return Layout(tuple(run for run in runs if run.size > 1)).draft(b, x, shape(node.outputs[0]))
 
 
 def _as_range(indices: np.ndarray) -> range | None:
@@ -124,4 +138,11 @@ def _box_along(indices: np.ndarray, node: ir.Node) -> list[range] | None:
     return [span if i == axis else range(dim) for i, dim in enumerate(indices.shape)]
 
 
-RULES = (split_to_slices, gather_to_slice, resolve_slice, flatten_concat, slice_assignment)
+RULES = (
+    split_to_slices,
+    gather_to_slice,
+    gather_to_transpose,
+    resolve_slice,
+    flatten_concat,
+    slice_assignment,
+)

@@ -122,6 +122,14 @@ def test_folding_does_not_inflate_the_file(repeat, fold_only):
     assert len(serialized(rewrite(model, J6M, RECIPE, [], fold_only=fold_only).model)) < 10_000
 
 
+def test_small_results_of_a_large_repeat_are_folded():
+    def masked(b, x):
+        mask = b.Cast(b.Expand(1, [1, 1, 480, 640]), to=1)
+        return b.Add(x, b.CumSum(b.Resize(mask, None, None, [1, 1, 3, 4]), 2))
+
+    assert ops(rewrite(build(masked, x=(1, 1, 3, 4)), J6M, RECIPE, [], fold_only=True).model) == ["Add"]
+
+
 def test_a_shape_that_depends_on_the_data_is_bad_input():
     with pytest.raises(UserError, match=r"NonZero.*depends on the data"):
         rewrite(build(lambda b, x: b.NonZero(x), x=(3,)), J6M, RECIPE, [])

@@ -10,7 +10,6 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from edgeexport.capture.newer_ops import inline_newer_ops
 from edgeexport.capture.static import make_static
 from edgeexport.graph import shape
 from edgeexport.rewrite import rewrite
@@ -114,7 +113,6 @@ def test_the_fused_attention_op_becomes_products_and_a_softmax(opset, causal):
         }}"""
     source, feeds = ir.from_onnx_text(text), {"x": weights(1, 6, 16)}
     (expected,) = run(source, feeds)
-    inline_newer_ops(source)
     model = rewrite(make_static(source, feeds, {"y": 0}), TARGETS["sa8775p"], RECIPE, [feeds]).model
     assert set(ops(model)) <= {"Reshape", "Transpose", "Mul", "MatMul", "Add", "Softmax"}
     assert relative_error(expected, run(model, feeds)[0]) < 1e-5

@@ -164,6 +164,13 @@ CASES = [
         lambda b, x: b.Gather(x, [1, 4, 6], axis=2),
     ),
     case(
+        slices.gather_to_transpose,
+        MAP,
+        lambda b, x: b.Gather(x, [[0, 2, 4], [1, 3, 5]], axis=2),
+        "Reshape Transpose Reshape",
+        lambda b, x: b.Gather(x, [[0, 2, 4], [1, 5, 3]], axis=2),
+    ),
+    case(
         slices.resolve_slice,
         TOKENS,
         lambda b, x: b.Slice(b.Concat(b.Relu(x), x, axis=1), [6], [9], [1]),
@@ -459,6 +466,7 @@ def test_every_general_rule_has_a_case():
         ("LpNormalization", lambda b, x: b.LpNormalization(b.Relu(x), axis=1)),
         ("GlobalAveragePool", lambda b, x: b.GlobalAveragePool(x)),
         ("GlobalMaxPool", lambda b, x: b.GlobalMaxPool(x)),
+        ("Col2Im", lambda b, x: b.Col2Im(b.Reshape(x, [1, 12, 12]), [6, 12], [2, 3], strides=[2, 3])),
         ("Trilu", lambda b, x: b.Trilu(x, 1, upper=0)),
         ("DepthToSpace", lambda b, x: b.DepthToSpace(b.Concat(x, b.Tanh(x), axis=1), blocksize=2)),
         (
