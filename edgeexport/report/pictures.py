@@ -38,7 +38,7 @@ def draw(sample: Sample, outputs: Arrays, judge: Judge) -> Image.Image | None:
     )
     top = 0.0
     for score, label in zip(best.values.tolist(), best.indices.tolist(), strict=True):
-        top += _caption(image, (0, top), f"class {label} {score:.2f}", _colour(label))
+        top += _caption(image, (0, top), f"#{label} {score:.0%}", _colour(label))
     return image
 
 
@@ -50,14 +50,12 @@ def draw_boxes(
     zoom = (width or image.width) / image.width
     image = image.resize((round(image.width * zoom), max(1, round(image.height * zoom))))
     pen = ImageDraw.Draw(image)
-    for index in reversed(range(len(boxes))):  # the most confident on top
-        label = int(boxes.classes[index])
-        corners = (
-            np.nan_to_num(boxes.coordinates[index] * zoom).clip(0, np.array(image.size * 2) - 1).tolist()
-        )
-        pen.rectangle(corners, outline=_colour(label), width=max(2, image.width // 400))
-        text = f"{names.get(label, f'class {label}')} {boxes.scores[index]:.2f}"
-        _caption(image, (corners[0], corners[1]), text, _colour(label))
+    boxes = boxes[::-1]  # the most confident on top
+    corners = np.nan_to_num(boxes.coordinates * zoom).clip(0, np.array(image.size * 2) - 1).tolist()
+    for box, label in zip(corners, boxes.classes.tolist(), strict=True):
+        pen.rectangle(box, outline=_colour(label), width=max(2, image.width // 400))
+    for box, label, score in zip(corners, boxes.classes.tolist(), boxes.scores, strict=True):
+        _caption(image, (box[0], box[1]), f"{names.get(label, f'#{label}')} {score:.0%}", _colour(label))
     return image
 
 

@@ -21,6 +21,8 @@ def summary(report: Report) -> str:
         lines += ["", *failures]
     if report.check and report.check.diagnosis:
         lines += ["", *diagnosis(report.check)]
+        if report.precision not in ("", "auto", "int16") and not report.check.verdict.faults:
+            lines.append("With --precision auto the widths are chosen to meet the goal.")
     return _joined([*lines, *_remarks(report)])
 
 

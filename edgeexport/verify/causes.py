@@ -1,7 +1,6 @@
 """Why one op adds the error that it does, and the setting that would mend it."""
 
 import glob
-import json
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -103,4 +102,4 @@ def _widen(node: ir.Node, encoding: Encoding, key: str) -> str:
     if encoding.bits >= 16:
         return "it has 16 bits already: rescale it in the model, or split unlike quantities into two tensors"
     pattern = glob.escape(origin(node).module or str(node.name))
-    return "--set " + shlex.quote(f"overrides={{{json.dumps(pattern)}: {{{key}: 16}}}}")
+    return "--set " + shlex.quote(f"overrides.{pattern.replace('=', '?')}.{key}=16")

@@ -119,10 +119,10 @@ def _classes_for(
 
 
 def _background(array: np.ndarray) -> Literal["first", "last", "none"]:
-    """Most rows of a detector hold no object, so a background class wins far more often than by chance."""
+    """A background class is the likeliest in the median row or, in a crowd, second only to the crowd's."""
     classes = array.shape[-1]
-    winners = array.argmax(-1)
-    first, last = np.mean(winners == 0), np.mean(winners == classes - 1)
-    if classes < 2 or max(first, last) < min(0.5, 0.1 + 2 / classes):
+    medians = np.median(array.reshape(-1, classes), 0)
+    ahead = np.sum(medians > max(medians[0], medians[-1]))
+    if classes < 2 or ahead > (1 if classes > 4 else 0):
         return "none"
-    return "last" if np.median(array[..., -1]) >= np.median(array[..., 0]) else "first"
+    return "last" if medians[-1] >= medians[0] else "first"

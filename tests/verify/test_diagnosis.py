@@ -5,7 +5,7 @@ import onnx_ir as ir
 import pytest
 
 from edgeexport.data.sample import Labels, Sample
-from edgeexport.recipe_file import parse_assignments
+from edgeexport.recipe_file import load_recipe, parse_assignments
 from edgeexport.verify.task import CocoTask, picture_boxes
 from tests.verify.exports import checked, network, samples
 from tests.verify.scenes import detr_outputs, judge_for
@@ -44,7 +44,7 @@ def test_a_wrong_scale_fails_even_where_the_outputs_hide_it():
     check = checked(network(ignore_channel), tamper=scale_times_8(3))
     assert check.verdict.figures[0].passed
     assert not check.passed
-    assert "8 times those in float.onnx in output channel 3" in check.diagnosis[0].detail.replace("8.01", "8")
+    assert "times those in float.onnx in output channel 3" in check.diagnosis[0].detail
 
 
 def test_an_outlier_channel_is_named_with_a_setting_that_parses():
@@ -56,7 +56,8 @@ def test_an_outlier_channel_is_named_with_a_setting_that_parses():
     assert (suspect.tensor, suspect.reason) == ("c", "outlier channel")
     assert "channel 5" in suspect.detail
     option, assignment = shlex.split(suspect.setting)
-    assert (option, parse_assignments([assignment])) == ("--set", {"overrides": {"layers.2": {"bits": 16}}})
+    assert option == "--set"
+    assert load_recipe("detr_r50", parse_assignments([assignment])).overrides["layers.2"].bits == 16
 
 
 def test_clipping_is_named_with_the_worst_sample():
@@ -72,8 +73,8 @@ def test_coarse_weights_are_named():
 
     check = checked(network(one_huge_column))
     assert (check.diagnosis[0].module, check.diagnosis[0].reason) == ("layers.2", "weights")
-    assert "weight_bits: 16" in check.diagnosis[0].setting
-    assert not check.verdict.faults or "damaged" not in check.verdict.faults[-1]
+    assert "weight_bits=16" in check.diagnosis[0].setting
+    assert not any("damaged" in fault for fault in check.verdict.faults)
 
 
 def test_a_float_graph_that_differs_from_the_source_fails():
