@@ -10,7 +10,7 @@ from itertools import chain
 import numpy as np
 import onnx_ir as ir
 
-from edgeexport.graph import GRID, HOST, constant, is_constant, is_float, operand, shape, size
+from edgeexport.graph import GRID, constant, is_constant, is_float, operand, shape, size
 from edgeexport.npu.latency import node_ms
 from edgeexport.rewrite.draft import Draft
 from edgeexport.rewrite.layers import ACTIVATIONS, Layer
@@ -148,7 +148,7 @@ def gather_rows(node: ir.Node, b: Draft) -> Replacement:
 )
 def gather_by_sampling(node: ir.Node, b: Draft) -> Replacement:
     data, index = operand(node, 0), operand(node, 1)
-    if not is_float(data) or not size(node.outputs[0]) or HOST in node.metadata_props:
+    if not is_float(data) or not size(node.outputs[0]):
         return None
     data_axes, result_axes = list(range(len(shape(data)))), list(range(len(shape(node.outputs[0]))))
     if node.op_type == "GatherND":

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 import onnx_ir as ir
 
-from edgeexport.graph import GRID, HOST, constant, is_constant, is_float, operand, shape
+from edgeexport.graph import GRID, HOST, constant, is_float, operand, shape
 from edgeexport.npu.latency import estimate
 from edgeexport.npu.parts import turns
 from edgeexport.npu.placement import place
@@ -49,16 +49,21 @@ def index_grids(engine: Engine) -> None:
         for node in engine.graph
         if node.op_type == "GridSample" and GRID in node.metadata_props
     ]
-    for node in _ancestors(grids, is_float):
-        node.metadata_props.setdefault(HOST, "it turns selected indices into an exact sampling grid")
+    steps = _ancestors(grids, lambda x: is_float(x) and bool(made_by(x, "Add", "Mul", "Reshape", "Cast")))
+    exact: set[ir.Node] = set()
+    for node in engine.graph:
+        if node in steps and (node.op_type == "Cast" or exact.intersection(node.predecessors())):
+            exact.add(node)
+            node.metadata_props.setdefault(HOST, "it turns selected indices into an exact sampling grid")
 
 
-def _is_layer(node: ir.Node) -> bool:
+def _is_layer(node: ir.Node | None) -> bool:
     """Whether it works on features: a sampler, a norm, or a product of more than coordinates."""
-    op = lookup(node)
-    if op is not None and node.op_type in ("MatMul", "Gemm"):
+    if node is None or (op := lookup(node)) is None or GRID in node.metadata_props:
+        return False
+    if node.op_type in ("MatMul", "Gemm"):
         return shape(node.inputs[0])[-1] > HOMOGENEOUS
-    return op is not None and op.kind in (Kind.MATRIX, Kind.SAMPLE, Kind.NORMALIZE)
+    return op.kind in (Kind.MATRIX, Kind.SAMPLE, Kind.NORMALIZE)
 
 
 def projections(engine: Engine) -> None:
@@ -68,17 +73,13 @@ def projections(engine: Engine) -> None:
     """
     graph = engine.graph
     grids = [operand(node, 1) for node in graph if node.op_type == "GridSample"]
-    geometry = _ancestors(grids, is_float).intersection(
-        functions_of(graph, graph.inputs, lambda n: not _is_layer(n))
-    )
+    # Normalizing an image divides too, but its result reaches a grid only through a layer.
+    direct = _ancestors(grids, lambda x: is_float(x) and not _is_layer(x.producer()))
     divisors = [
         operand(node, -1)
-        for node in geometry
-        if node.op_type in ("Div", "Reciprocal") and HOST not in node.metadata_props
+        for node in functions_of(graph, graph.inputs, lambda node: not _is_layer(node))
+        if node in direct and node.op_type in ("Div", "Reciprocal") and HOST not in node.metadata_props
     ]
-    # Normalizing an image divides too, but its result reaches the grid only through a layer.
-    direct = _ancestors(grids, lambda value: not made_by(value, "Conv", "Gemm", "GridSample"))
-    divisors = [x for x in divisors if not is_constant(x) and any(node in direct for node in x.consumers())]
     sources = {x for node in _ancestors(divisors, lambda _: True) for x in reads(node) if x.is_graph_input()}
     if not sources:
         return

@@ -12,11 +12,6 @@ J6M = TARGETS["j6m"]
 seeded = settings(max_examples=25, derandomize=True, deadline=None, database=None)
 
 
-def without(*op_types):
-    """j6m, if it lacked these ops."""
-    return J6M.model_copy(update={"ops": {name: op for name, op in J6M.ops.items() if name not in op_types}})
-
-
 def host_ops(model, target=J6M):
     return [node.op_type for node in place(model.graph, target)]
 

@@ -1,4 +1,4 @@
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from edgeexport.rewrite.deformable import concatenate_levels, fold_grid_factors, sum_by_level
@@ -32,6 +32,7 @@ def attention(style="point", batch=1, queries=7, heads=2, levels=3, points=4, de
     st.sampled_from(list(TARGETS)),
 )
 def test_attention_becomes_rank_4(style, batch, queries, heads, levels, points, target):
+    assume(levels > 1 or style != "constant")  # else general folding leaves this rule nothing to do
     result = rewritten(attention(style, batch, queries, heads, levels, points), target=target).model
     assert highest_rank(result) == 4 and not host_ops(result, TARGETS[target])
 

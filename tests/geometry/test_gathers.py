@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from edgeexport.graph import shape
 from edgeexport.rewrite.gathers import LONGEST_AXIS, gather_by_sampling, gather_rows, select_first
-from tests.geometry.support import host_ops, run_with_int16_grids, seeded, without
-from tests.rewrite.helpers import assert_fires, assert_refuses, build, ops, rewritten, weights
+from tests.geometry.support import host_ops, run_with_int16_grids, seeded
+from tests.rewrite.helpers import assert_fires, assert_refuses, build, ops, rewritten, weights, without
 
 GATHERS = ("Gather", "GatherElements", "GatherND")
 NO_GATHERS = without(*GATHERS)

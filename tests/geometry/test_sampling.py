@@ -5,15 +5,15 @@ from hypothesis import strategies as st
 
 from edgeexport.graph import shape
 from edgeexport.rewrite.sampling import deformable_convolution, list_points, sample_volume
-from tests.geometry.support import highest_rank, host_ops, seeded, without
-from tests.rewrite.helpers import assert_fires, assert_refuses, build, ops, weights
+from tests.geometry.support import highest_rank, host_ops, seeded
+from tests.rewrite.helpers import assert_fires, assert_refuses, build, ops, weights, without
 
 pairs = st.tuples(st.integers(1, 3), st.integers(1, 2))
 
 
 def deformed(kernel=(3, 3), strides=(1, 1), dilations=(1, 1), pads=(1,) * 4, groups=(1, 1), extras=True):
     reach = (np.array(kernel) - 1) * dilations + 1
-    cells = (((9, 8) + np.add(pads[:2], pads[2:]) - reach) // strides + 1).tolist()
+    cells = ((np.array([9, 8]) + pads[:2] + pads[2:] - reach) // strides + 1).tolist()
     taps = groups[1] * kernel[0] * kernel[1]
 
     def convolve(b, x, offset, mask):

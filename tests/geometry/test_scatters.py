@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from edgeexport.graph import size
 from edgeexport.rewrite.scatters import scatter_by_gather
-from tests.geometry.support import host_ops, run_with_int16_grids, seeded, without
+from tests.geometry.support import host_ops, run_with_int16_grids, seeded
 from tests.rewrite.helpers import (
     assert_fires,
     assert_refuses,
@@ -15,6 +15,7 @@ from tests.rewrite.helpers import (
     rewritten,
     run,
     weights,
+    without,
 )
 
 SCATTERS = {"ScatterND", "ScatterElements"}

@@ -1,0 +1,67 @@
+"""Detectors from `transformers` go through the rules unmodified. Their weights are seeded."""
+
+import numpy as np
+import pytest
+
+from checks import detectors
+from edgeexport.capture.module import ModuleSource
+from edgeexport.npu.latency import estimate
+from edgeexport.npu.placement import place
+from edgeexport.npu.presets import preset_widths
+from edgeexport.npu.target import load_target
+from edgeexport.ops import open_session
+from edgeexport.recipe import Recipe
+from edgeexport.rewrite import rewrite
+
+TARGET, RECIPE = load_target("j6m"), Recipe(model="detector")
+
+
+def captured(model, size):
+    """The source graph, its feeds, and PyTorch's outputs for them."""
+    source = ModuleSource(model, ("logits", "pred_boxes"))
+    feeds = {"pixel_values": np.random.default_rng(0).standard_normal((1, 3, *size), np.float32)}
+    return source.capture(feeds), feeds, source.run(feeds)
+
+
+def assert_friendly(result, feeds, expected):
+    graph = result.model.graph
+    assert not [entry for entry in result.log.declined if "verification failed" in entry.reason]
+    assert not [node.name for node in graph if node.op_type == "Log" or node.op_type.startswith("Scatter")]
+    assert max(len(value.shape) for node in graph for value in node.outputs) <= 5
+    for node, reason in place(graph, TARGET).items():
+        shapes_indices = node.op_type == "Reshape" and node.inputs[0].producer().op_type == "TopK"
+        assert node.op_type == "TopK" or shapes_indices, f"{node.name}: {reason}"
+    for name, found in zip(expected, open_session(result.model).run(list(expected), feeds), strict=True):
+        np.testing.assert_allclose(found, expected[name], atol=1e-3, rtol=0, err_msg=name)
+
+
+def latency_ms(result):
+    graph = result.model.graph
+    return estimate(graph, preset_widths(graph, TARGET, "grid16"), TARGET).latency_ms
+
+
+@pytest.mark.parametrize(
+    ("factory", "size"), [(detectors.deformable_detr, (480, 640)), (detectors.rt_detr, (640, 640))]
+)
+def test_deformable_models_take_half_the_time(factory, size):
+    source, feeds, expected = captured(factory(), size)
+    result = rewrite(source, TARGET, RECIPE, [])
+    assert_friendly(result, feeds, expected)
+    assert latency_ms(result) <= latency_ms(rewrite(source, TARGET, RECIPE, [], fold_only=True)) / 2
+
+
+@pytest.mark.parametrize(
+    ("factory", "settings"),
+    [
+        (detectors.conditional_detr, {}),
+        (detectors.deformable_detr, {"two_stage": True}),
+        (detectors.rt_detr_v2, {"method": "discrete"}),
+        (detectors.d_fine, {}),
+        (detectors.dab_detr, {}),
+        (detectors.table_transformer, {}),
+    ],
+)
+def test_narrow_detectors(factory, settings):
+    # At this size the mask of ones is too large to store, and the outermost anchors are infinite.
+    source, feeds, expected = captured(factory(small=True, **settings), (448, 640))
+    assert_friendly(rewrite(source, TARGET, RECIPE, [feeds]), feeds, expected)

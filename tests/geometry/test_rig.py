@@ -1,0 +1,149 @@
+import json
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+import torch
+
+from edgeexport.errors import UserError
+from edgeexport.graph import HOST, RIG
+from edgeexport.npu.parts import WIRING, split, write_parts
+from edgeexport.npu.qdq import write_qdq
+from edgeexport.quantize import quantize
+from edgeexport.recipe import Recipe
+from edgeexport.rewrite import rewrite
+from edgeexport.verify import Judge, infer_kinds
+from tests.front.tiny import captured
+from tests.geometry.cameras import Frustum, Pillars, frame
+from tests.geometry.support import J6M, highest_rank, host_ops
+from tests.rewrite.helpers import RECIPE, build, ops, rewritten, run, weights
+
+HOISTED = Recipe(model="test", rig={"lidar2img": None})
+
+
+@pytest.fixture(scope="module")
+def sources():
+    torch.manual_seed(0)
+    return {kind: captured(kind().eval(), frame()) for kind in (Frustum, Pillars)}
+
+
+def units(model):
+    return [part.unit for part in split(model)]
+
+
+def per_frame_host_ops(model):
+    return {
+        node.op_type for node in model.graph if HOST in node.metadata_props and RIG not in node.metadata_props
+    }
+
+
+@pytest.mark.parametrize("kind", [Frustum, Pillars])
+def test_a_hoisted_rig_can_still_change(sources, kind):
+    result = rewritten(sources[kind], frame(), recipe=HOISTED)
+    hoisted = {node for node in result.model.graph if RIG in node.metadata_props}
+    assert "hoist_rig" in result.log.fired
+    assert all(set(node.predecessors()) <= hoisted for node in hoisted)
+    assert not {"Log", "Greater"} & {node.op_type for node in result.model.graph if node not in hoisted}
+    moved = frame(seed=1, turn=0.3)
+    for expected, found in zip(run(sources[kind], moved), run(result.model, moved), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", [Frustum, Pillars])
+def test_a_fixed_rig_is_folded(sources, kind, tmp_path):
+    feeds = frame()
+    np.save(tmp_path / "rig.npy", feeds["lidar2img"])
+    recipe = Recipe(model="test", rig={"lidar2img": str(tmp_path / "rig.npy")})
+    result = rewrite(sources[kind], J6M, recipe, [feeds]).model
+    assert [value.name for value in result.graph.inputs] == ["images"]
+    assert not {"Log", "Greater"} & set(ops(result)) and highest_rank(result) <= 4
+    for expected, found in zip(
+        run(sources[kind], feeds), run(result, {"images": feeds["images"]}), strict=True
+    ):
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+    assert not rewrite(result, J6M, recipe, [feeds]).log.fired
+
+
+def test_a_fixed_rig_folds_large_tables_too(tmp_path):
+    def embed(b, x, rig):
+        return b.Add(x, b.ReduceMax(b.Sin(b.Mul(rig, weights(2100, 1))), [0], keepdims=0))
+
+    np.save(tmp_path / "rig.npy", weights(2100))
+    recipe = Recipe(model="test", rig={"rig": str(tmp_path / "rig.npy")})
+    assert ops(rewrite(build(embed, x=(2100,), rig=(2100,)), J6M, recipe, []).model) == ["Add"]
+
+
+def test_a_rig_that_does_not_fit_is_the_users_error(sources, tmp_path):
+    with pytest.raises(UserError, match="Did you mean 'lidar2img'"):
+        rewrite(sources[Pillars], J6M, Recipe(model="test", rig={"lidar2im": None}), [])
+    np.save(tmp_path / "rig.npy", np.eye(3))
+    with pytest.raises(UserError, match=r"expected shape \[2, 4, 4\].*found \[3, 3\]"):
+        rewrite(sources[Pillars], J6M, Recipe(model="test", rig={"lidar2img": str(tmp_path / "rig.npy")}), [])
+
+
+def test_a_projection_without_a_rig_runs_ahead_of_the_npu(sources):
+    result = rewritten(sources[Pillars], frame())
+    assert "Div" in per_frame_host_ops(result.model) and units(result.model) == ["host", "npu"]
+    assert any("'lidar2img'" in line and "`rig`" in line for line in result.advice)
+
+
+def test_normalizing_an_image_is_no_projection():
+    def warp(b, x):
+        x = b.Div(x, b.ReduceMax(x))
+        return b.GridSample(x, b.Transpose(b.Conv(x, weights(2, 3, 1, 1)), perm=[0, 2, 3, 1]))
+
+    assert not host_ops(rewritten(build(warp, x=(1, 3, 4, 4))).model)
+
+
+def test_decoding_does_not_return_to_the_npu(sources):
+    result = rewritten(sources[Frustum], frame(), recipe=HOISTED).model
+    assert {"GatherND", "Exp"} <= per_frame_host_ops(result)
+
+
+def test_layers_after_a_selection_do():
+    def refine(b, x):
+        best = b.multiple("TopK", 2, b.ReduceMax(x, [1], keepdims=0), [5])[1]
+        return b.MatMul(b.Gather(x, best), weights(8, 8))
+
+    assert host_ops(rewritten(build(refine, x=(20, 8))).model) == ["TopK"]
+
+
+def quantized(source, recipe):
+    feeds = [frame(seed) for seed in range(2)]
+    model = rewrite(source, J6M, recipe, feeds).model
+    outputs = dict(zip((value.name for value in model.graph.outputs), run(model, feeds[0]), strict=True))
+    judge = Judge(infer_kinds(outputs, {}), recipe.accuracy, model.graph)
+    return write_qdq(
+        quantize(model, feeds, J6M, recipe.model_copy(update={"precision": "int16"}), judge).program
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe", "expected"),
+    [
+        (Frustum, HOISTED, ["rig", "npu", "host"]),
+        (Pillars, HOISTED, ["rig", "npu"]),
+        (Pillars, RECIPE, ["host", "npu"]),
+    ],
+)
+def test_the_parts_in_order_equal_the_whole(sources, kind, recipe, expected, tmp_path):
+    model, folder = quantized(sources[kind], recipe), tmp_path / "parts"
+    assert write_parts(model, folder)
+    wiring = json.loads((folder / WIRING).read_text())
+    assert [part["unit"] for part in wiring["parts"]] == expected
+    tensors = frame(seed=5)
+    whole = run(model, tensors)
+    for part in wiring["parts"]:
+        onnx.checker.check_model(folder / part["file"], full_check=True)
+        results = run(ir.load(folder / part["file"]), {x["name"]: tensors[x["name"]] for x in part["inputs"]})
+        for output, array in zip(part["outputs"], results, strict=True):
+            assert (array.dtype.name, list(array.shape)) == (output["dtype"], output["shape"])
+            tensors[output["name"]] = array
+    for name, expected_array in zip(wiring["outputs"], whole, strict=True):
+        np.testing.assert_array_equal(tensors[name], expected_array)
+
+
+def test_a_model_without_host_work_has_no_parts(tmp_path):
+    assert not write_parts(build(lambda b, x: b.Relu(x), x=(3,)), tmp_path / "parts")
+    assert not (tmp_path / "parts").exists()
