@@ -67,7 +67,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         path = args.model or Path(folder) / "detr_r50"
         if args.model is None:
-            edgeexport.convert("detr_r50", output=path, target=args.target)
+            edgeexport.convert("detr_r50", out=path, target=args.target)
         measure(path / "model.onnx" if path.is_dir() else path, args.target, args.runs)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from edgeexport.encoding import Encoding
-from edgeexport.graph import Arrays, constant, is_constant, is_float, operand
+from edgeexport.graph import RIG, Arrays, constant, is_constant, is_float, operand
 from edgeexport.npu.placement import place
 from edgeexport.npu.program import Program, following_activation
 from edgeexport.npu.target import Target
@@ -31,6 +31,7 @@ Fetch = Callable[[Tensors], Tensor | None]
 
 @dataclass(frozen=True)
 class _Step:
+    node: ir.Node
     inputs: list[Fetch]
     compute: Compute
     outputs: list[tuple[ir.Value, Encoding | None]]
@@ -41,7 +42,7 @@ class Emulator:
     """A program with its tables and multipliers prepared, ready for any number of frames.
 
     `in_float` lists the nodes that compute on real numbers: the host's, and those that the program
-    leaves unquantized.
+    leaves unquantized. Rig nodes run only when their inputs change; `rig_updates` counts those frames.
     """
 
     def __init__(self, program: Program, target: Target) -> None:
@@ -61,14 +62,27 @@ class Emulator:
                 absorbed.add(activation)
             else:
                 self._steps.append(self._float_step(node, dead))
+        self.rig_updates = 0
+        self._rig = {node for node in graph if RIG in node.metadata_props}
+        self._rig_inputs = [str(v.name) for v in graph.inputs if self._rig.intersection(v.consumers())]
+        self._rig_feeds: Arrays | None = None
+        self._rig_results: Tensors = {}
         self._outputs = {str(value.name): self._fetch(value, None, None) for value in graph.outputs}
 
     def run(self, feeds: Arrays, observe: Observer | None = None) -> Arrays:
         """`observe` sees the graph's inputs and every node's results, except those of absorbing ops."""
-        live: Tensors = {}
+        known = self._rig_feeds
+        same_rig = known is not None and all(np.array_equal(x, feeds[name]) for name, x in known.items())
+        reuse = same_rig and observe is None
+        live: Tensors = dict(self._rig_results) if reuse else {}
+        self._rig_feeds = None  # until this frame has run to its end
 
         def record(value: ir.Value, tensor: Tensor, encoding: Encoding | None) -> None:
             live[value] = {encoding: tensor}
+            if value.producer() in self._rig and (
+                value.is_graph_output() or {*value.consumers()} - self._rig
+            ):
+                self._rig_results[value] = live[value]
             if observe is not None:
                 array = tensor.numpy() if encoding is None else from_signed(tensor, encoding.zero_point.dtype)
                 observe(value, array, encoding)
@@ -77,11 +91,14 @@ class Emulator:
             for value in self.program.model.graph.inputs:
                 record(value, torch.from_numpy(np.array(feeds[str(value.name)])), None)
             for step in self._steps:
-                results = step.compute([fetch(live) for fetch in step.inputs])
-                for (value, encoding), tensor in zip(step.outputs, results, strict=True):
-                    record(value, tensor, encoding)
+                if not (reuse and step.node in self._rig):
+                    results = step.compute([fetch(live) for fetch in step.inputs])
+                    for (value, encoding), tensor in zip(step.outputs, results, strict=True):
+                        record(value, tensor, encoding)
                 for value in step.dead:
                     live.pop(value, None)
+            self._rig_feeds = {name: np.array(feeds[name]) for name in self._rig_inputs}
+            self.rig_updates += bool(self._rig) and not same_rig
             return {name: np.asarray(fetch(live)).copy() for name, fetch in self._outputs.items()}
 
     def _absorbed_activation(self, node: ir.Node) -> ir.Node | None:
@@ -125,7 +142,7 @@ class Emulator:
         )
         assert op.integer is not None
         kernel = op.integer(Site(op, node, formats, constants, result, bits))
-        return _Step(inputs, lambda tensors: as_tuple(kernel(*tensors)), outputs, dead)
+        return _Step(node, inputs, lambda tensors: as_tuple(kernel(*tensors)), outputs, dead)
 
     def _float_step(self, node: ir.Node, dead: list[ir.Value]) -> _Step:
         if node in self._host or any(map(is_float, (*node.inputs, *node.outputs))):
@@ -134,6 +151,7 @@ class Emulator:
         outputs = [(value, self.program.stored.get(value)) for value in node.outputs]
         changes = [_change(None, encoding, rank(value)) for value, encoding in outputs]
         return _Step(
+            node,
             [self._fetch_real(node, position) for position in range(len(node.inputs))],
             lambda tensors: tuple(change(y) for change, y in zip(changes, kernel(tensors), strict=True)),
             outputs,

@@ -17,6 +17,7 @@ from edgeexport.graph import (
     OPSET,
     Builder,
     Edge,
+    attributes,
     constant,
     is_constant,
     is_float,
@@ -170,7 +171,7 @@ def _encoding(node: ir.Node) -> Encoding | None:
     scale, zero_point = constant(node.inputs[1]), constant(optional(node, 2))
     if optional(node, 2) is None and scale is not None and integers.dtype is not None:
         zero_point = np.zeros(scale.shape, integers.dtype.numpy())
-    if scale is None or zero_point is None or node.attributes.get_int("block_size", 0):
+    if scale is None or zero_point is None or attributes(node).get("block_size", 0):
         return None
     producer = integers.producer()
     fixed = is_constant(integers) or (producer is not None and is_constant(optional(producer, 0)))
@@ -179,7 +180,7 @@ def _encoding(node: ir.Node) -> Encoding | None:
     types = (*_ACTIVATION_TYPES, "int32") if fixed else _ACTIVATION_TYPES
     if zero_point.dtype.name not in types or scale.dtype != np.float32 or not (scale > 0).all():
         return None
-    axis = node.attributes.get_int("axis", 1) or 0
+    axis = attributes(node).get("axis", 1)
     if fixed and scale.ndim == 1 and shape(integers)[axis:][:1] == scale.shape:
         return Encoding(scale, zero_point, axis)
     return Encoding(scale.reshape(()), zero_point.reshape(()), None) if scale.size == 1 else None

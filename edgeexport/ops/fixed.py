@@ -16,7 +16,6 @@ from torch import Tensor
 from edgeexport.encoding import Encoding
 
 MULTIPLIER_BITS = 22
-CHUNK = 1 << 16  # elements; their float64 copies stay in the second-level cache
 _TYPES = {8: torch.int8, 16: torch.int16, 32: torch.int32}
 
 
@@ -125,9 +124,14 @@ def converter(source: Format, output: Format) -> Callable[[Tensor], Tensor]:
     )
 
 
-def spans(count: int, width: int, budget: int = CHUNK) -> Iterator[slice]:
-    """Splits `count` rows of `width` elements into nearly equal runs of about `budget` elements."""
-    runs = max(1, -(-count * width // budget))
+def chunk() -> int:
+    """How many elements to work on at a time, so that their float64 copies stay in the cores' caches."""
+    return torch.get_num_threads() << 17
+
+
+def spans(count: int, width: int, fewest: int = 1) -> Iterator[slice]:
+    """Splits `count` rows of `width` elements into nearly equal runs of about a chunk, or `fewest` rows."""
+    runs = max(1, -(-count * width // max(chunk(), fewest * width, 1)))
     step = max(1, -(-count // runs))
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
@@ -141,11 +145,11 @@ def in_chunks(
     """
     first = inputs[0]
     uniform = all(x.shape == first.shape for x in inputs) and all(f.scale.ndim == 0 for f in formats)
-    if not uniform or first.numel() <= CHUNK:
+    if not uniform or first.numel() <= chunk():
         return function(*inputs, out=None)
-    order = sorted(range(first.ndim), key=lambda axis: -first.stride(axis))
+    order = sorted(range(first.ndim), key=first.stride().__getitem__, reverse=True)
     flat = [x.permute(order).reshape(-1) for x in inputs]
     result = torch.empty(first.numel(), dtype=output.dtype)
-    for out, *pieces in zip(*(x.split(CHUNK) for x in (result, *flat)), strict=True):
+    for out, *pieces in zip(*(x.split(chunk()) for x in (result, *flat)), strict=True):
         function(*pieces, out=out)
     return result.view([first.shape[axis] for axis in order]).permute(np.argsort(order).tolist())

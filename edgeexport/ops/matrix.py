@@ -9,15 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from edgeexport.graph import is_constant, is_float, optional, shape, size
-from edgeexport.ops.fixed import CHUNK, requantizer, spans
+from edgeexport.graph import attributes, is_constant, is_float, optional, shape, size
+from edgeexport.ops.fixed import requantizer, spans
 from edgeexport.ops.moves import pad_ends
 from edgeexport.ops.op import Attrs, Kernel, Kind, Op, Site, one_of, rank
 from edgeexport.ops.products import Product, is_exact_in_float32
 from edgeexport.ops.windows import Window
 
-BLOCK = 1 << 17  # elements of a product that one library call makes
-FEWEST_ROWS = 256  # of such a block: the library repacks the weights in each call
+FEWEST_ROWS = 256  # in one call of the library, which repacks the weights each time
 
 
 class Accumulator:
@@ -59,7 +58,7 @@ def _linear(site: Site, weights: Tensor, accumulator: Accumulator) -> Callable[[
 
     def run(rows: Tensor) -> Tensor:
         result = torch.empty(len(rows), columns, dtype=accumulator.dtype)
-        for block in spans(len(rows), columns, max(BLOCK, FEWEST_ROWS * columns)):
+        for block in spans(len(rows), columns, FEWEST_ROWS):
             sums, out = product.partial_sums(rows[block]), result[block]
             for span in spans(len(out), columns):
                 accumulator.finish(product.total(sums, span), out[span])
@@ -172,13 +171,13 @@ def _batched(site: Site, accumulator: Accumulator, depth: int) -> Kernel:
     """Two stacks of matrices, a few rows or a few matrices at a time."""
     a, b, (*stack, rows, columns) = site.formats[0], site.formats[1], shape(site.node.outputs[0])
     carrier = torch.float32 if is_exact_in_float32(depth, a, b) else torch.float64
-    lines = list(spans(rows, columns, max(CHUNK, 64 * columns)))
+    width = max(columns, depth)
 
     def run(x: Tensor, y: Tensor) -> Tensor:
         x = x.expand(*stack, -1, -1).reshape(-1, rows, depth)
         y = b.centered(y, carrier).expand(*stack, -1, -1).reshape(-1, depth, columns)
         result = torch.empty(len(x), rows, columns, dtype=accumulator.dtype)
-        for part in itertools.product(spans(len(x), min(CHUNK, rows * max(columns, depth))), lines):
+        for part in itertools.product(spans(len(x), rows * width), spans(rows, width, FEWEST_ROWS)):
             accumulator.finish((a.centered(x[part], carrier) @ y[part[0]]).double(), result[part])
         return result.view(*stack, rows, columns)
 
@@ -189,11 +188,11 @@ def output_axis(node: ir.Node) -> int | None:
     """The axis of a matrix op's weights that holds the output channels; a vector has none."""
     if node.op_type == "MatMul":
         return rank(node.inputs[1]) - 1 or None
-    return 0 if node.op_type == "Conv" or node.attributes.get_int("transB", 0) else 1
+    return 0 if node.op_type == "Conv" or attributes(node).get("transB", 0) else 1
 
 
 def _gemm_depth(node: ir.Node) -> int:
-    return shape(node.inputs[0])[0 if node.attributes.get_int("transA", 0) else 1]
+    return shape(node.inputs[0])[0 if attributes(node).get("transA", 0) else 1]
 
 
 def _has_channel_bias(node: ir.Node) -> bool:

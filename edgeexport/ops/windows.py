@@ -61,7 +61,8 @@ class Window:
         """For each position in the kernel, the view of what it meets in all windows."""
         for position in itertools.product(*map(range, self.kernel)):
             axes = zip(position, self.dilations, self.strides, self.output, strict=True)
-            yield padded[(..., *(slice(p * d, p * d + (n - 1) * s + 1, s) for p, d, s, n in axes))]
+            ranges = [slice(p * d, p * d + (n - 1) * s + 1, s) for p, d, s, n in axes]
+            yield padded[tuple([slice(None)] * (padded.ndim - len(ranges)) + ranges)]
 
 
 def _pool_window(attrs: Attrs, sizes: Sequence[int]) -> Window:

@@ -8,6 +8,7 @@ import torch
 
 from edgeexport.encoding import Encoding
 from edgeexport.errors import UserError
+from edgeexport.graph import RIG
 from edgeexport.npu import qnn
 from edgeexport.npu.emulator import Emulator
 from edgeexport.npu.qdq import write_qdq
@@ -77,7 +78,7 @@ def test_deep_residual_stacks_stay_in_integers(count):
 
 
 def test_results_depend_neither_on_threads_nor_on_instructions(monkeypatch):
-    program, feeds = _residual_blocks(2, size=150)  # several chunks
+    program, feeds = _residual_blocks(2, size=200)  # several chunks
     expected, threads = Emulator(program, J6M).run(feeds), torch.get_num_threads()
     assert sqnr_db(_simulated(program, feeds)[0], expected["s2"]) > 50
     monkeypatch.setattr(products, "has_byte_instructions", lambda: False)
@@ -89,7 +90,7 @@ def test_results_depend_neither_on_threads_nor_on_instructions(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "shapes", [((2, 3, 300, 40), (3, 40, 260)), ((70, 30, 8), (70, 8, 50)), ((5, 9), (9,))]
+    "shapes", [((2, 3, 700, 40), (3, 40, 400)), ((200, 30, 8), (200, 8, 50)), ((5, 9), (9,))]
 )
 @pytest.mark.parametrize("dtype", [np.uint8, np.int16])
 def test_stacked_products_are_exact_across_chunks(shapes, dtype):
@@ -146,6 +147,20 @@ def test_inputs_beyond_the_range_saturate():
     model, feeds = single("Identity", [np.float32([1, -1, 0, 0])])
     seen = _observed(min_max(model, feeds), {"x0": np.float32([np.inf, -1e30, np.nan, 0.25])})
     assert seen["y0"][0].tolist() == [127, -128, 0, 32]
+
+
+def test_rig_nodes_run_only_when_the_rig_changes():
+    feeds = {"x": noise(3, 4), "rig": noise(3, 4, seed=1)}
+    model = build([("Exp", "rig", "e", {}), ("Sin", "e", "s", {}), ("Add", "x,s", "y", {})], feeds)
+    for node in model.graph[:2]:
+        node.metadata_props[RIG] = ""
+    program = min_max(model, feeds, lambda node: np.int8 if node.op_type == "Add" else None)
+    emulator, updates = Emulator(program, J6M), []
+    for changed in ("x", "x", "rig", "x"):
+        feeds[changed] *= -0.9
+        np.testing.assert_equal(emulator.run(feeds), Emulator(program, J6M).run(feeds))
+        updates.append(emulator.rig_updates)
+    assert updates == [1, 1, 2, 2]
 
 
 def test_qnn_names_a_target_that_is_no_hexagon():
