@@ -22,6 +22,10 @@ state:
   issued: next_issued
   last_pose: inputs.pose
   last_timestamp: inputs.timestamp
-outputs: [boxes, scores, labels, ids]
+outputs:
+  boxes:
+  scores:
+  labels:
+  ids: {kind: track_ids}
 target: j6m
 precision: auto
