@@ -24,6 +24,7 @@ check: $(VENV)/.dev
 benchmark: $(VENV)/.runtime
 	$(PYTHON) -m benchmarks.recipes $(ARGS)
 	$(PYTHON) -m benchmarks.rewriting
+	$(PYTHON) -m benchmarks.emulator
 
 # ARGS="FLOAT.onnx CALIB COCO --judge JUDGE.py"
 benchmark-peers: $(VENV)/.runtime

@@ -1,5 +1,8 @@
 """source model -> capture -> rewrite -> quantize -> emulate and price -> check -> bundle"""
 
+import ctypes
+import gc
+import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -150,10 +153,18 @@ def rewrite_and_quantize(
     note(f"Rewriting for {target.name} ...")
     rewritten = rewrite(captured.model, target, recipe, feeds, fold_only=fold_only)
     del captured.model
+    _return_freed_memory()
     judge = Judge(recipe.outputs, recipe.accuracy, rewritten.model.graph)
     if not fold_only:
         feeds = Lazy(captured.loader.for_bundle, feeds)
     return rewritten, judge, quantize(rewritten.model, feeds, target, recipe, judge)
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what the earlier stages have freed, several times the weights' size, unless it is asked."""
+    gc.collect()
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def _repeatable(job: Job, folder: Path) -> Recipe:
