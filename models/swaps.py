@@ -16,7 +16,7 @@ from edgeexport.errors import UserError
 from edgeexport.models.bevformer import CameraAttention
 from edgeexport.models.lift_splat import VoxelPooling
 
-CHUNK = 16  # points that pooling sums in its first step
+CHUNK = 4  # items that one round of pooling sums
 TABLE_WIDTH = 128  # long lists are folded into rows, so that a 16-bit grid can address them
 
 
@@ -40,7 +40,8 @@ def _fits(needed: Tensor, room: int, what: str, remedy: str) -> Tensor:
         needed <= room,
         f"rig_overflow_in_{what.replace(' ', '_')}",
         f"The camera rig overflows the exported tables: expected at most {room} {what}, found more. "
-        f"Check the camera matrices, or convert again with a larger {remedy}.",
+        f"Check the camera matrices, or convert again with this rig in the first sample or a larger "
+        f"swap_args.{remedy}.",
     )
 
 
@@ -61,7 +62,7 @@ class SampledCameraAttention(nn.Module):
     cameras as overlap in that rig, or from `overlap` if that is more.
     """
 
-    def __init__(self, original: CameraAttention, headroom: float = 0.25, overlap: int = 2) -> None:
+    def __init__(self, original: CameraAttention, headroom: float = 0.1, overlap: int = 2) -> None:
         super().__init__()
         self.sampling = original.sampling
         self.headroom, self.overlap, self.rows = headroom, overlap, 0
@@ -74,7 +75,7 @@ class SampledCameraAttention(nn.Module):
             self.rows = min(rows, math.ceil(int(counts.max()) * (1 + self.headroom) / columns))
             self.overlap = max(self.overlap, int(overlaps.max()))
         slots = self.rows * columns
-        zero = _fits(counts.max(), slots, "cells a camera", "swap_args.CameraAttention.headroom")
+        zero = _fits(counts.max(), slots, "cells a camera", "CameraAttention.headroom")
         cells = _positions(seen, slots, 0, zero)  # [B, cameras, slots]
         used = torch.arange(slots, device=bev.device) < counts[..., None]
         references = references.gather(2, cells[..., None, None].expand(-1, -1, -1, *references.shape[3:]))
@@ -90,7 +91,7 @@ class SampledCameraAttention(nn.Module):
     def unpack(self, results: Tensor, seen: Tensor, cells: Tensor, used: Tensor) -> Tensor:
         """`results` [B, cameras, slots, C] to their mean for each cell [B, cells, C]."""
         overlaps = seen.long().sum(1)
-        zero = _fits(overlaps.max(), self.overlap, "cameras a cell", "swap_args.CameraAttention.overlap")
+        zero = _fits(overlaps.max(), self.overlap, "cameras a cell", "CameraAttention.overlap")
         cameras = _positions(seen.transpose(1, 2), self.overlap, 0, zero).transpose(1, 2)
         slot = (seen.long().cumsum(2) - 1).clamp(min=0).gather(1, cameras)  # [B, overlap, cells]
         turns = torch.arange(self.overlap, device=seen.device)[:, None]
@@ -117,66 +118,71 @@ class GatheredCameraAttention(SampledCameraAttention):
 
 
 class SampledPooling(nn.Module):
-    """LSS pooling as three lookups: points into chunks of one cell, chunks into cells, cells into the map.
+    """LSS pooling as a tree of lookups and sums, and a last lookup that puts the sums in their cells.
 
-    Most cells are empty, and those near a camera hold a hundred points, so one padded table would be mostly
-    padding. The last slot of each table is never used: it sums to zero, and all padding points to it.
+    Most cells hold no point or a few, and those near a camera over fifty, so one padded table would be
+    mostly padding. Instead each round sums chunks of four items of one cell. The chunks of a cell that has
+    several are the items of the next round. A round's last chunk stays empty, and so gives a zero to pad with.
     """
 
     def __init__(self, original: VoxelPooling, headroom: float = 0.5) -> None:
         super().__init__()
         self.rows, self.columns, self.headroom = original.rows, original.columns, headroom
-        self.room: list[int] = []  # for chunks, for occupied cells, and for the chunks of one cell
+        self.room: list[int] = []  # the chunks of each round
 
     def forward(self, depth: Tensor, context: Tensor, cells: Tensor) -> Tensor:
         batch, cameras, bins, pixels = depth.shape
-        points, filled, chunks, places = self.tables(cells.flatten(1))
-        pixel = points // (bins * pixels) * pixels + points % pixels
-        weights = look_up(depth.view(batch, 1, cameras * bins, pixels), points) * filled[:, None].float()
-        sums = (look_up(context.transpose(1, 2), pixel) * weights).sum(2)
-        sums = look_up(sums.unflatten(2, (-1, TABLE_WIDTH)), chunks).sum(2)
-        return look_up(sums.unflatten(2, (-1, TABLE_WIDTH)), places.view(batch, self.rows, self.columns))
+        self.room = self.room or self.measure(cells.flatten(1))
+        (points, *later), places = self.tables(cells.flatten(1))
+        filled, points = (points >= 0).float(), points.clamp(min=0)
+        weights = look_up(depth.view(batch, 1, cameras * bins, pixels), points) * filled[:, None]
+        features = look_up(context.transpose(1, 2), points // (bins * pixels) * pixels + points % pixels)
+        sums = [(features * weights).sum(2).unflatten(2, (-1, TABLE_WIDTH))]
+        for items, room in zip(later, self.room, strict=False):
+            samples = look_up(sums[-1], torch.where(items < 0, room - 1, items))
+            sums.append(samples.sum(2).unflatten(2, (-1, TABLE_WIDTH)))
+        return look_up(torch.cat(sums, 2), places.view(batch, self.rows, self.columns))
 
-    def tables(self, cells: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """From each point's cell [B, N]: the points of each chunk [B, CHUNK, chunks] and which are no padding,
-        the chunks of each occupied cell [B, most, occupied], and each cell's place among those [B, cells]."""
-        total, numbers = self.rows * self.columns, torch.arange(cells.shape[1], device=cells.device)
-        cells = torch.where(cells < 0, total, cells)
-        counts = cells.new_zeros(len(cells), total + 1).scatter_add(1, cells, torch.ones_like(cells))[
-            :, :total
-        ]
-        lengths = (counts + CHUNK - 1) // CHUNK
-        occupied = counts > 0
-        needs = lengths.sum(1).max(), occupied.long().sum(1).max(), lengths.max()
-        if not self.room:
-            _check_sizing(self.headroom, occupied.any())
-            *lists, most = (math.ceil(int(need) * (1 + self.headroom)) for need in needs)
-            self.room = [*(length | (TABLE_WIDTH - 1) for length in lists), most]
-        chunk_room, cell_room, most = self.room
-        names = ("chunks of points", "occupied cells", "chunks a cell")
-        zero = torch.stack(
-            [
-                _fits(*limit, "swap_args.VoxelPooling.headroom")
-                for limit in zip(needs, self.room, names, strict=True)
-            ]
-        ).sum()
+    def counts(self, cells: Tensor) -> Tensor:
+        """The items of each cell [B, cells], from the cell of each item [B, N], which is -1 for none."""
+        counts = cells.new_zeros(len(cells), 1 + self.rows * self.columns)
+        return counts.scatter_add(1, cells + 1, torch.ones_like(cells))[:, 1:]
 
-        order = (cells * len(numbers) + numbers).sort(1).indices  # the points, cell by cell
-        first_point, first_chunk = counts.cumsum(1) - counts, lengths.cumsum(1) - lengths
-        cell = cells.gather(1, order)
-        slot = (first_chunk * CHUNK - first_point).gather(1, cell.clamp(max=total - 1)) + numbers
-        slots = (chunk_room + 1) * CHUNK
-        points = cells.new_full((len(cells), slots + 1), -1)
-        points = points.scatter(1, torch.where(cell < total, slot, slots) + zero, order)
-        points = points[:, :slots].unflatten(1, (-1, CHUNK)).transpose(1, 2)
+    def measure(self, cells: Tensor) -> list[int]:
+        """Later rounds vary more from rig to rig and cost little, so each has a third of the one before or more."""
+        counts = self.counts(cells)
+        _check_sizing(self.headroom, counts.any())
+        rooms, fullest = [0.0], int(counts.max())
+        while counts.any():
+            counts = (counts + CHUNK - 1) // CHUNK
+            rooms.append(max(int(counts.sum(1).max()) * (1 + self.headroom), rooms[-1] / 3))
+            counts[counts == 1] = 0
+        while CHUNK ** (len(rooms) - 1) < fullest * (1 + self.headroom):
+            rooms.append(rooms[-1] / 3)
+        return [(int(room) // TABLE_WIDTH + 1) * TABLE_WIDTH for room in rooms[1:]]
 
-        listed = _positions(occupied, cell_room + 1, total, zero)
-        start, length = (functional.pad(x, (0, 1)).gather(1, listed)[:, None] for x in (first_chunk, lengths))
-        steps = torch.arange(most, device=cells.device)[:, None]
-        chunks = torch.where(steps < length, start + steps, chunk_room)
-        return (
-            points.clamp(min=0),
-            points >= 0,
-            chunks,
-            torch.where(occupied, occupied.long().cumsum(1) - 1, cell_room),
-        )
+    def tables(self, cells: Tensor) -> tuple[list[Tensor], Tensor]:
+        """Each round's items [B, CHUNK, chunks], -1 for padding, and each cell's place among all chunks."""
+        remedy = "VoxelPooling.headroom"
+        rounds, places = [], cells.new_full((len(cells), self.rows * self.columns), self.room[0] - 1)
+        for turn, room in enumerate(self.room):
+            counts = self.counts(cells)
+            chunks = (counts + CHUNK - 1) // CHUNK
+            first_item, first_chunk = counts.cumsum(1) - counts, chunks.cumsum(1) - chunks
+            zero = _fits(chunks.sum(1).max(), room - 1, f"chunks in pooling round {turn + 1}", remedy)
+            places = torch.where(chunks == 1, sum(self.room[:turn]) + first_chunk, places)
+
+            numbers = torch.arange(cells.shape[1], device=cells.device)
+            keys = torch.where(cells < 0, counts.shape[1], cells) * len(numbers) + numbers
+            order = keys.sort(1).indices  # the items cell by cell, and then those of no cell
+            cell = cells.gather(1, order)
+            slot = (first_chunk * CHUNK - first_item).gather(1, cell.clamp(min=0)) + numbers
+            slot = torch.where(cell < 0, room * CHUNK, slot) + zero
+            items = cells.new_full((len(cells), room * CHUNK + 1), -1).scatter(1, slot, order)
+            rounds.append(items[:, :-1].unflatten(1, (room, CHUNK)).transpose(1, 2))
+
+            first = rounds[-1][:, 0]
+            cells = cells.gather(1, first.clamp(min=0))
+            cells = torch.where((first >= 0) & (chunks.gather(1, cells.clamp(min=0)) > 1), cells, -1)
+        most = CHUNK ** len(self.room)
+        return rounds, places + _fits(chunks.max() * most, most, "points a cell", remedy)
