@@ -48,7 +48,10 @@ def test_a_cached_constant_is_no_state():
 
 @pytest.mark.parametrize(
     ("kind", "message"),
-    [(modules.Counting, "'count', and not in tensors alone"), (modules.Endless, "'past'.*still changes shape")],
+    [
+        (modules.Counting, "'count', and not in tensors alone"),
+        (modules.Endless, "'past'.*still changes shape"),
+    ],
 )
 def test_memory_that_no_graph_can_hold_is_named(kind, message):
     with pytest.raises(UserError, match=message):
