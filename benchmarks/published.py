@@ -44,6 +44,7 @@ NETWORKS: dict[str, tuple[str, Callable[[], ir.Model]]] = {
     "HENet-TinyM": ("HENet", partial(convnets.henet, "M")),
     "HENet-TinyE": ("HENet", partial(convnets.henet, "E")),
     "MixVarGENet": ("MixVarGENet", convnets.mixvargenet),
+    "UNet MobileNetV1-0.25": ("UNet", convnets.unet),
     "FCOS EfficientNet-B3": ("FCOS", convnets.fcos),
     "FCOS3D EfficientNet-B0": ("FCOS", convnets.fcos3d),
     **{f"YOLOv8{scale} detect": ("YOLOv8", partial(yolo.yolo_v8, scale)) for scale in "nsmlx"},
@@ -71,7 +72,7 @@ class Design:
 DESIGNS = {
     "Journey 6": Design(
         ("j6m", "j6e"),
-        dict(zip(FITTED, (16384, 2048, 128, 128, 64, 64, 16, 60, 500, 0.06), strict=True)),
+        dict(zip(FITTED, (16384, 4096, 128, 128, 64, 64, 16, 60, 500, 0.06), strict=True)),
         76.8,
     ),
     "Hexagon": Design(

@@ -1,4 +1,4 @@
-"""Convolutional backbones, their ImageNet classifiers, and the FCOS detectors built on them."""
+"""Convolutional backbones, their ImageNet classifiers, and the dense predictors built on them."""
 
 import math
 
@@ -138,6 +138,26 @@ def fcos3d() -> ir.Model:
         outputs += [net.conv(_tower(net, boxes, 256, 1), count) for count in (2, 1, 3, 1, 2)]
         outputs += [net.conv(boxes, 2), net.conv(_tower(net, boxes, 64, 1), 1)]
     return net.finish(*outputs)
+
+
+def unet() -> ir.Model:
+    """On MobileNetV1-0.25 at 1024x2048, with classes at stride 4. A maximum stands in for the arg max."""
+    net = Net()
+
+    def unit(x: ir.Value, channels: int, stride: int = 1, act: str | None = "Relu") -> ir.Value:
+        return net.conv(net.depthwise(x, 3, stride, "Relu"), channels, act=act)
+
+    stages = [unit(net.conv(net.input(1, 3, 1024, 2048), 8, 3, 2, "Relu"), 16)]
+    for blocks in (2, 2, 6, 2, 2):
+        x = unit(stages[-1], 2 * width(stages[-1]), 2)
+        for _ in range(blocks - 1):
+            x = unit(x, width(x))
+        stages.append(x)
+    for skip in stages[-2:0:-1]:
+        coarse = net.upsample(unit(x, width(skip)), skip)
+        x = net.op("Relu", net.add(unit(unit(skip, width(skip)), width(skip), act=None), coarse))
+    logits = net.conv(unit(x, 32), 19)
+    return net.finish(net.op("ReduceMax", logits, net.integers(1), dims=(1, 1, 256, 512)))
 
 
 def _tower(net: Net, x: ir.Value, channels: int, layers: int) -> ir.Value:

@@ -111,10 +111,8 @@ def count_macs(node: ir.Node) -> int:
 
 
 def padded_size(dims: tuple[int, ...], tile: Alignment) -> int:
-    """Outside the matrix engine the last axis pads to a power of two, or to whole tile widths."""
-    if not dims or 0 in dims:
-        return math.prod(dims)
-    return math.prod(dims[:-1]) * min(1 << (dims[-1] - 1).bit_length(), _up(dims[-1], tile.width))
+    """Outside the matrix engine only the last axis pads."""
+    return math.prod(dims[:-1]) * _stored(dims[-1], tile.width) if dims else 1
 
 
 def _convolution(node: ir.Node, tile: Alignment) -> Demand:
@@ -122,10 +120,11 @@ def _convolution(node: ir.Node, tile: Alignment) -> Demand:
     source, result = shape(node.inputs[0]), shape(node.outputs[0])
     taps = math.prod(shape(node.inputs[1])[2:])
     depth, channels = source[1] // groups, _up(result[1], tile.channels)
-    results = size(node.outputs[0]) // max(result[1], 1) * channels  # padded pixels are never written
+    written = result[0] * math.prod(result[2:])  # padded pixels are computed, but never written
+    results = written * _stored(result[1], tile.channels)
     pixels = _pixels(source if node.op_type == "ConvTranspose" else result, tile)
     if taps == 1:  # a matrix product, to which the map is only a list of rows
-        pixels = _up(count_macs(node) // max(result[1] * depth, 1), tile.height * tile.width)
+        pixels = _up(written, tile.height * tile.width)
     if groups > 1 and depth == 1:
         return Demand(depthwise_macs=pixels * channels * taps, results=results)
     if result[1] // groups > tile.channels:  # narrower groups share a tile, as blocks on its diagonal
@@ -150,7 +149,7 @@ def _product(node: ir.Node, tile: Alignment) -> Demand:
     columns = shape(node.outputs[0])[-1] if len(right) > 1 else 1
     batches = math.prod(right[:-2])  # rows share a tile only if they meet the same right operand
     rows = _up(written // (columns * batches), tile.height * tile.width)
-    results = written // columns * _up(columns, tile.channels)
+    results = written // columns * _stored(columns, tile.channels)
     padded = batches * rows * _up(columns, tile.channels) * _up(macs // written, tile.channels)
     if batches > 1 and macs < padded * MIN_TILE_USE:
         return Demand(vector=2 * macs)
@@ -167,6 +166,11 @@ def _lookups(node: ir.Node) -> int:
     if is_constant(indices) and size(indices) == 1:  # a slice
         return 0
     return math.prod(data[: attributes(node).get("axis", 0) % len(data)]) * size(indices)
+
+
+def _stored(count: int, multiple: int) -> int:
+    """In memory a short axis pads to a power of two, and a long one to whole tiles."""
+    return min(1 << (count - 1).bit_length(), _up(count, multiple))
 
 
 def _up(count: int, multiple: int) -> int:

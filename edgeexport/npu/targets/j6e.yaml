@@ -2,4 +2,4 @@ extends: j6m
 description: Horizon Journey 6E, one BPU Nash core (also RDK S100)
 rates:
   clock_ghz: {published: 1.0}
-  frame_ms: {fitted: 0.0359}
+  frame_ms: {fitted: 0.0379}

@@ -21,19 +21,19 @@ fusion:
 
 rates:
   clock_ghz: {published: 1.5}
-  macs_per_cycle: {fitted: 12500}
-  depthwise_macs_per_cycle: {fitted: 3430}
-  results_per_cycle: {fitted: 77.8}
-  vector_per_cycle: {fitted: 103}
-  normalize_per_cycle: {fitted: 48.8}
+  macs_per_cycle: {fitted: 12200}
+  depthwise_macs_per_cycle: {fitted: 4980}
+  results_per_cycle: {fitted: 90.2}
+  vector_per_cycle: {fitted: 95.7}
+  normalize_per_cycle: {fitted: 45}
   normalize_16_cost: {assumed: 2}
-  layout_per_cycle: {fitted: 50.7}
-  samples_per_cycle: {fitted: 16.1}
+  layout_per_cycle: {fitted: 62.1}
+  samples_per_cycle: {fitted: 16}
   gathers_per_cycle: {assumed: 1}
-  op_cycles: {fitted: 393}
+  op_cycles: {fitted: 641}
   sram_mb: {assumed: 4}
-  dram_gb_per_s: {fitted: 61.9}
-  frame_ms: {fitted: 0.0761}
+  dram_gb_per_s: {fitted: 62.1}
+  frame_ms: {fitted: 0.0711}
 
 host:
   matrix_gflops: {assumed: 20}

@@ -17,19 +17,19 @@ fusion:
 
 rates:
   clock_ghz: {assumed: 1.4}
-  macs_per_cycle: {fitted: 16200}
-  depthwise_macs_per_cycle: {fitted: 139}
-  results_per_cycle: {fitted: 198}
+  macs_per_cycle: {fitted: 16100}
+  depthwise_macs_per_cycle: {fitted: 130}
+  results_per_cycle: {fitted: 212}
   vector_per_cycle: {fitted: 133}
   normalize_per_cycle: {fitted: 4.28}
   normalize_16_cost: {assumed: 1}  # the published ViT is no slower in 16 bits than in 8
   layout_per_cycle: {fitted: 67.6}
   samples_per_cycle: {assumed: 8}
   gathers_per_cycle: {assumed: 1}
-  op_cycles: {fitted: 1070}
+  op_cycles: {fitted: 1010}
   sram_mb: {assumed: 8}
-  dram_gb_per_s: {fitted: 44.5}
-  frame_ms: {fitted: 0.378}
+  dram_gb_per_s: {fitted: 43.8}
+  frame_ms: {fitted: 0.373}
 
 host:
   matrix_gflops: {assumed: 20}
