@@ -20,6 +20,7 @@ from edgeexport.rewrite.match import attribute
 from edgeexport.rewrite.rule import Replacement, Stage, rule
 
 WORTH_TELLING = 0.05  # of the matrix engine's time
+NEAR = 1.35  # the factor within which a proposed height, width and aspect ratio lie
 
 
 def _fill(count: int, tile: int) -> float:
@@ -138,9 +139,14 @@ def _size_advice(
     if waste > WORTH_TELLING * total:
         unit = max(strides.values())
         heights, widths = (
-            range(math.ceil(n / 1.35 / unit) * unit, int(n * 1.35) + 1, unit) for n in (height, width)
+            range(math.ceil(n / NEAR / unit) * unit, int(n * NEAR) + 1, unit) for n in (height, width)
         )
-        priced = {(h, w): time_and_waste(h, w) for h in heights for w in widths}
+        priced = {
+            (h, w): time_and_waste(h, w)
+            for h in heights
+            for w in widths
+            if 1 / NEAR < h * width / (w * height) < NEAR
+        }
         better = {size: ms for size, (ms, lost) in priced.items() if lost / ms < 0.75 * waste / now}
         best = sorted(
             better,

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -66,6 +65,8 @@ class Engine:
     def finish(self) -> Log:
         """The log, with the refusals that still stand."""
         self.sweep_up()
+        if self.trace is not None:
+            self.trace.clear()
         groups = defaultdict(list)
         for (name, node), reason in self._declined.items():
             if node.graph is self.graph:
@@ -111,7 +112,7 @@ class Engine:
         gain = self._price(old) - self._price(new)
         if rule.must_pay and gain <= 0 and self._on_host(new) >= self._on_host(old):
             raise Decline("it would not lower the estimated latency")
-        error = self._error(changes) if rule.stage is not Stage.FOLD or new else None
+        error = self._error(changes, rule.tolerance) if rule.stage is not Stage.FOLD or new else None
         if error is not None and not error <= rule.tolerance:
             self._failed.add((rule.name, anchor))
             raise Decline(f"{FAILED}: relative error {error:.1e}, above {rule.tolerance:.0e}")
@@ -130,14 +131,11 @@ class Engine:
     def _on_host(self, nodes: Iterable[ir.Node]) -> int:
         return sum(self.target.refusal(node) is not None for node in nodes)
 
-    def _error(self, changes: Changes) -> float | None:
+    def _error(self, changes: Changes, tolerance: float) -> float | None:
         for old, new in changes.items():
             if is_static(old) and is_static(new) and (old.shape, old.dtype) != (new.shape, new.dtype):
                 raise Decline(f"{FAILED}: {new.dtype} {new.shape} in place of {old.dtype} {old.shape}")
-        if self.trace is None:
-            return None
-        arrays = self.trace.arrays([*changes, *changes.values()])
-        return max(map(relative_error, arrays[: len(changes)], arrays[len(changes) :]))
+        return None if self.trace is None else self.trace.error(changes, tolerance)
 
     def _commit(self, anchor: ir.Node, old: list[ir.Node], new: list[ir.Node], changes: Changes) -> None:
         # A new node carries on the name and the origin of an old one of its type: a Conv stays that Conv.
@@ -193,24 +191,6 @@ class Engine:
         for value in values:
             if value.is_initializer() and not value.uses() and not value.is_graph_output():
                 self.graph.initializers.pop(str(value.name))
-
-
-def relative_error(expected: np.ndarray, found: np.ndarray) -> float:
-    """The largest difference over the largest magnitude. Integers and infinities must be equal."""
-    if expected.shape != found.shape:
-        return np.inf
-    if np.array_equal(expected, found):
-        return 0.0
-    if expected.dtype.kind != "f":
-        return np.inf
-    magnitude = max(expected.max(), -expected.min())
-    if not np.isfinite(magnitude):
-        finite = np.isfinite(expected)
-        same = np.array_equal(expected[~finite], found[~finite], equal_nan=True)
-        return relative_error(expected[finite], found[finite]) if same else np.inf
-    difference = found - expected
-    error = float(max(difference.max(), -difference.min())) / (float(magnitude) or 1.0)
-    return error if np.isfinite(error) else np.inf
 
 
 def _infer_source_node(node: ir.Node) -> None:

@@ -1,7 +1,7 @@
 """The tensors of one run on a real sample, computed when first asked for."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -10,12 +10,35 @@ from edgeexport.graph import Arrays, constant
 from edgeexport.rewrite.evaluate import CannotRun, evaluate, reads
 
 BUDGET = 1 << 30  # bytes; beyond it the tensors unused for longest are dropped, to be computed again
+FRESH_RUNS = 10  # keeps the time linear even if a rule fails at every node
 
 
 class Trace:
     def __init__(self, feeds: Arrays) -> None:
         self.feeds = feeds
         self._kept: OrderedDict[ir.Value, np.ndarray] = OrderedDict()
+        self._bytes = 0
+        self._fresh_runs = 0
+
+    def error(self, changes: Mapping[ir.Value, ir.Value], tolerance: float) -> float:
+        """The largest relative error of the new values against the old.
+
+        A kept tensor may date from before a firing further up, and differ from a recomputed one by that
+        firing's rounding, amplified on the way. So a failure is confirmed on a fresh run.
+        """
+        error = self._error(changes)
+        if error > tolerance and self._fresh_runs < FRESH_RUNS:
+            self._fresh_runs += 1
+            self.clear()
+            return self._error(changes)
+        return error
+
+    def _error(self, changes: Mapping[ir.Value, ir.Value]) -> float:
+        arrays = self.arrays([*changes, *changes.values()])
+        return max(map(relative_error, arrays[: len(changes)], arrays[len(changes) :]))
+
+    def clear(self) -> None:
+        self._kept.clear()
         self._bytes = 0
 
     def arrays(self, values: Sequence[ir.Value]) -> list[np.ndarray]:
@@ -68,3 +91,21 @@ class Trace:
             self._bytes += array.nbytes
             while self._bytes > BUDGET:
                 self.forget(next(iter(self._kept)))
+
+
+def relative_error(expected: np.ndarray, found: np.ndarray) -> float:
+    """The largest difference over the largest magnitude. Integers and infinities must be equal."""
+    if expected.shape != found.shape:
+        return np.inf
+    if np.array_equal(expected, found):
+        return 0.0
+    if expected.dtype.kind != "f":
+        return np.inf
+    magnitude = max(expected.max(), -expected.min())
+    if not np.isfinite(magnitude):
+        finite = np.isfinite(expected)
+        same = np.array_equal(expected[~finite], found[~finite], equal_nan=True)
+        return relative_error(expected[finite], found[finite]) if same else np.inf
+    difference = found - expected
+    error = float(max(difference.max(), -difference.min())) / (float(magnitude) or 1.0)
+    return error if np.isfinite(error) else np.inf

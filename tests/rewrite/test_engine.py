@@ -11,8 +11,10 @@ from edgeexport.errors import UserError
 from edgeexport.graph import MODULE, RIG, SOURCE, origin
 from edgeexport.recipe import ImageSpec, InputSpec, Recipe
 from edgeexport.rewrite import rewrite, trace
-from edgeexport.rewrite.engine import Engine, relative_error
+from edgeexport.rewrite.arithmetic import add_or_multiply
+from edgeexport.rewrite.engine import Engine
 from edgeexport.rewrite.rule import rule
+from edgeexport.rewrite.trace import relative_error
 from tests.rewrite.helpers import RECIPE, TARGETS, build, ops, random_feeds, rewritten, run, weights, without
 
 J6M = TARGETS["j6m"]
@@ -50,6 +52,14 @@ def test_a_wrong_rule_leaves_the_graph_alone_and_is_logged(replacement, reason):
     assert entry.rule == "wrong" and "verification failed" in entry.reason and reason in entry.reason
     assert not engine.log.fired and serialized(model) == before
     assert len(model.graph.inputs[0].uses()) == 1
+
+
+def test_a_stale_tensor_does_not_fail_a_right_rule():
+    model = build(lambda b, x: b.Div(b.Tanh(x), 3.0), x=(2, 3))
+    engine = Engine(model, J6M, RECIPE, random_feeds(model))
+    engine.trace.arrays(model.graph.outputs)[0] *= 1.01
+    engine.run([add_or_multiply])
+    assert ops(model) == ["Tanh", "Mul"] and engine.log.fired["add_or_multiply"].error < 1e-6
 
 
 def test_relative_error_does_not_overlook_nan_or_infinity():

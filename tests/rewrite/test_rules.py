@@ -167,7 +167,7 @@ CASES = [
         slices.gather_to_transpose,
         MAP,
         lambda b, x: b.Gather(x, [[0, 2, 4], [1, 3, 5]], axis=2),
-        "Reshape Transpose Reshape",
+        "Reshape Transpose",
         lambda b, x: b.Gather(x, [[0, 2, 4], [1, 5, 3]], axis=2),
     ),
     case(
