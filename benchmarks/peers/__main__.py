@@ -121,7 +121,8 @@ def main(
     for name in rows or ROWS:
         if results[name].get("scoring") != scoring:
             note(f"Scoring: {name}")
-            command = [sys.executable, judge, folder / results[name]["model"], *scoring, "--float", model]
+            quantized = str(folder / results[name]["model"])
+            command = [sys.executable, str(judge), quantized, *scoring, "--float", str(model)]
             score = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
             results[name] |= {"scoring": scoring, "score": score}
             files[name].write_text(json.dumps(results[name], indent=1))

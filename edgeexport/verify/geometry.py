@@ -43,7 +43,7 @@ def _boxes(coordinates: Callable[[torch.Tensor], torch.Tensor]) -> Geometry:
         similarity=_overlap,
         thresholds=np.linspace(0.5, 0.95, 10),
         tolerance=_edge_tolerance,
-        valid=lambda corners: (corners[:, 2:] > corners[:, :2]).all(-1),
+        valid=lambda corners: (corners[:, 2] > corners[:, 0]) & (corners[:, 3] > corners[:, 1]),
     )
 
 

@@ -32,7 +32,7 @@ class RowSet:
         for name, axis in axes.items():
             if axis is not None and reference[name].size:
                 groups.setdefault(math.prod(reference[name].shape[:axis]), {})[name] = axis
-        aligned = {}
+        aligned: Arrays = {}
         for lists, members in groups.items():
             want = [reference[name].reshape(lists, self.length, -1) for name in members]
             got = [candidate[name].reshape(lists, self.length, -1).copy() for name in members]
