@@ -250,9 +250,13 @@ def list_builtins() -> None:
     from edgeexport.npu.target import builtin_targets, load_target
     from edgeexport.recipe_file import builtin_recipes
 
-    click.echo("Recipes")
-    for name, path in builtin_recipes().items():
-        click.echo(f"  {name:<12}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
-    click.echo("Targets")
-    for name in builtin_targets():
-        click.echo(f"  {name:<12}{load_target(name).description}")
+    recipes = {  # a recipe's first line is a comment that describes it
+        name: path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+        for name, path in builtin_recipes().items()
+    }
+    targets = {name: load_target(name).description for name in builtin_targets()}
+    width = max(map(len, [*recipes, *targets]))
+    for title, entries in (("Recipes", recipes), ("Targets", targets)):
+        click.echo(title)
+        for name, description in entries.items():
+            click.echo(f"  {name:<{width}}  {description}")

@@ -4,6 +4,7 @@ import ast
 import re
 from collections.abc import Mapping
 from pathlib import PureWindowsPath
+from typing import Any
 
 import onnx_ir as ir
 from onnx_ir.passes import common
@@ -123,7 +124,7 @@ def _fix_shapes(model: ir.Model, example: Arrays) -> None:
         value.shape = shape
     for value in graph.initializers.values():
         assert value.const_value is not None
-        value.shape, value.dtype = ir.Shape(value.const_value.shape), value.const_value.dtype
+        value.shape, value.dtype = ir.Shape(value.const_value.shape.numpy()), value.const_value.dtype
     lower_custom_ops(model)
     computed = [value for node in graph for value in node.outputs]
     for value in computed:
@@ -141,7 +142,8 @@ def _keep_only(model: ir.Model, marks: Mapping[str | None, dict[str, str]]) -> N
     """Stack traces and doc strings would carry the user's paths and source text into the bundle."""
     nodes = list(ir.traversal.RecursiveGraphIterator(model.graph))
     values = [value for node in nodes for value in (*node.inputs, *node.outputs) if value is not None]
-    for item in (model, *model.graphs(), *nodes, *model.graph.inputs, *values):
+    items: list[Any] = [model, *model.graphs(), *nodes, *model.graph.inputs, *values]
+    for item in items:
         item.metadata_props.clear()
         item.doc_string = None
     for node in nodes:
