@@ -3,16 +3,20 @@
 import json
 
 import numpy as np
+import onnx_ir as ir
 import pytest
+from torch import nn
 
+import edgeexport
 from edgeexport.encoding import Encoding
 from edgeexport.errors import UserError
 from edgeexport.graph import HOST
 from edgeexport.npu.emulator import Emulator
-from edgeexport.npu.qdq import write_qdq
+from edgeexport.npu.qdq import read_qdq, write_qdq
 from edgeexport.npu.qnn import QnnBackend
 from edgeexport.npu.target import load_target
 from edgeexport.ops import operands
+from tests.front import tiny
 from tests.ops.cases import CASES, case
 from tests.ops.graphs import build, min_max, noise, sqnr_db
 
@@ -96,5 +100,33 @@ def test_mixed_widths_around_a_host_node(target):
 
 def test_nothing_falls_back_to_the_processor():
     model, feeds = _block()
-    with pytest.raises(UserError, match="does not take the whole model"):
+    with pytest.raises(UserError, match="rejects Erf 'Erf_e'"):
         QnnBackend(write_qdq(min_max(model, feeds, np.uint8)), HEXAGON)
+
+
+class _Mobile(nn.Module):
+    """Depthwise convolution, ReLU6, hard-swish, squeeze-excitation and a residual."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 16, 3, 2, 1), nn.ReLU6())
+        self.body = nn.Sequential(
+            nn.Conv2d(16, 16, 3, 1, 1, groups=16), nn.Hardswish(), nn.Conv2d(16, 16, 1), nn.ReLU6()
+        )
+        self.excite = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(16, 16, 1), nn.Hardsigmoid())
+        self.head = nn.Linear(16, 10)
+
+    def forward(self, image):
+        x = self.stem(3 * image)
+        y = self.body(x)
+        return {"logits": self.head((x + y * self.excite(y)).mean((2, 3)))}
+
+
+@pytest.mark.parametrize("precision", ["int8", "int16", "top:6", "auto"])
+@pytest.mark.parametrize("factory", [tiny.detector, lambda: tiny.seeded(_Mobile())], ids=["detr", "mobile"])
+def test_converted_models_compile_wholly_in_integers(factory, precision, tmp_path):
+    samples, bundle = tiny.noise(8, image=(1, 3, 32, 32)), tmp_path / "bundle"
+    edgeexport.convert(factory(), samples, bundle, target="sa8775p", precision=precision)
+    _assert_agrees(read_qdq(ir.load(bundle / "model.onnx")), samples[0], dump=tmp_path, decibels=25)
+    assert _float_ops(tmp_path) == []
+    assert edgeexport.check(bundle, backend="qnn").check.passed or precision != "int16"

@@ -4,37 +4,22 @@ Every NPU op is DQ, op, Q. A tensor that is read at another width than it is sto
 Q and DQ, as does whatever comes from the host. Constants are integers with a DQ.
 """
 
-from functools import partial
-
 import numpy as np
-import onnx
 import onnx_ir as ir
-from onnx_ir.passes import common as passes
 
 from edgeexport.encoding import Encoding
 from edgeexport.graph import (
     HOST,
-    OPSET,
     Builder,
     Edge,
-    attributes,
     constant,
-    is_constant,
-    is_float,
     operand,
-    optional,
-    shape,
 )
-from edgeexport.npu.program import Program
-from edgeexport.ops import TABLE, lookup, operands
+from edgeexport.npu.program import Program, following_activation
+from edgeexport.npu.qdq_reader import DQ, Q, drop_unused_constants, is_quantized, read_qdq, replace_output
+from edgeexport.ops.elementwise import clip_bounds
 
-Q, DQ = "QuantizeLinear", "DequantizeLinear"
-_ACTIVATION_TYPES = ("int8", "uint8", "int16", "uint16")
-_WIDENED = {"int4": np.int8, "uint4": np.uint8}
-
-
-def is_quantized(model: ir.Model) -> bool:
-    return any(node.op_type in (Q, DQ) for node in model.graph)
+__all__ = ["DQ", "Q", "is_quantized", "read_qdq", "write_qdq"]
 
 
 def write_qdq(program: Program) -> ir.Model:
@@ -53,9 +38,27 @@ def write_qdq(program: Program) -> ir.Model:
         for value, copy in zip(original.outputs, node.outputs, strict=True):
             if value in program.stored:
                 writer.store(node, copy, program.stored[value])
-    _drop_unused_constants(model.graph)
+            elif (encoding := _ahead_of_activation(program, original)) is not None:
+                writer.store(node, copy, encoding)
+    drop_unused_constants(model.graph)
     model.ir_version = max(model.ir_version, 10)  # the first with opset 21
     return model
+
+
+def _ahead_of_activation(program: Program, node: ir.Node) -> Encoding | None:
+    """The encoding to repeat between a node and the activation that it absorbs, which changes no result.
+
+    Qualcomm's compiler absorbs only an activation that saturation implies, and takes the node before any
+    other for float. Its chips are unsigned; with signed symmetric integers no Relu is ever implied.
+    """
+    activation = following_activation(node)
+    if activation is None or (activation, 0) in program.read or HOST in node.metadata_props:
+        return None
+    encoding = program.stored.get(activation.outputs[0])
+    if encoding is None or encoding.limits[0] < 0:
+        return None
+    (low, high), ends = clip_bounds(activation), encoding.dequantize(np.array(encoding.limits))
+    return None if low <= ends[0] and ends[1] <= high else encoding
 
 
 class _Writer:
@@ -72,7 +75,7 @@ class _Writer:
         result = self.stored[value] = pair[-1].outputs[0]
         if is_output:
             value.name, result.name = self.builder.name(f"{name}_unrounded"), name
-            _replace_output(self.graph, value, result)
+            replace_output(self.graph, value, result)
 
     def connect(
         self, edge: Edge, stored: Encoding | None, read: Encoding | None, integers: np.ndarray | None
@@ -120,165 +123,3 @@ class _Writer:
         output = ir.Value(name=self.builder.name(stem), shape=inputs[0].shape, type=type_)
         attrs = {} if encoding.axis is None else {"axis": encoding.axis}
         return ir.node(op_type, inputs, attrs, outputs=[output], name=self.builder.name(f"{stem}_node"))
-
-
-def read_qdq(model: ir.Model) -> Program:
-    """The program in a QDQ model from any tool.
-
-    Q and DQ nodes that no NPU encoding can stand for (blocks, float8, per-axis activations, integer
-    inputs and outputs of the graph) stay in the graph, for the host.
-    """
-    program = Program(_standardized(model))
-    graph = program.model.graph
-    builder = Builder(graph)
-    storing = {node for node in graph if node.op_type == Q and _stores_result(node)}
-    for node in list(graph):
-        if node.op_type == DQ and (encoding := _encoding(node)) is not None:
-            _lift(program, builder, node, encoding, storing)
-    _drop_unused_constants(graph)
-    for node in graph:
-        if node in storing and (encoding := _encoding(node)) is not None:  # its integers leave as they are
-            program.stored[operand(node, 0)] = encoding
-    for node in graph:
-        if HOST not in node.metadata_props:
-            _read_as_stored(program, node)
-    return program
-
-
-def _standardized(model: ir.Model) -> ir.Model:
-    """A copy at our opset, with constants as initializers and with shapes."""
-    model = model.clone()
-    if model.opset_imports.get("", OPSET) < OPSET:
-        model = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), OPSET))
-        model.ir_version = max(model.ir_version, 10)
-    for node in model.graph:
-        if node.op_type in (Q, DQ):
-            node.domain = ""  # ONNX Runtime's own pair means the same
-    if any(node.op_type == "Constant" for node in model.graph):
-        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-    passes.RemoveInitializersFromInputsPass()(model)
-    model.graph.sort()
-    if any(value.shape is None or value.type is None for node in model.graph for value in node.outputs):
-        passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
-    if any(not node.name for node in model.graph):
-        passes.NameFixPass()(model)
-    return model
-
-
-def _encoding(node: ir.Node) -> Encoding | None:
-    """That of a Q or DQ node, if an NPU can hold it."""
-    integers = node.outputs[0] if node.op_type == Q else operand(node, 0)
-    scale, zero_point = constant(node.inputs[1]), constant(optional(node, 2))
-    if optional(node, 2) is None and scale is not None and integers.dtype is not None:
-        zero_point = np.zeros(scale.shape, integers.dtype.numpy())
-    if scale is None or zero_point is None or attributes(node).get("block_size", 0):
-        return None
-    producer = integers.producer()
-    fixed = is_constant(integers) or (producer is not None and is_constant(optional(producer, 0)))
-    if is_constant(integers):
-        zero_point = zero_point.astype(_WIDENED.get(zero_point.dtype.name, zero_point.dtype))
-    types = (*_ACTIVATION_TYPES, "int32") if fixed else _ACTIVATION_TYPES
-    if zero_point.dtype.name not in types or scale.dtype != np.float32 or not (scale > 0).all():
-        return None
-    axis = attributes(node).get("axis", 1)
-    if fixed and scale.ndim == 1 and shape(integers)[axis:][:1] == scale.shape:
-        return Encoding(scale, zero_point, axis)
-    return Encoding(scale.reshape(()), zero_point.reshape(()), None) if scale.size == 1 else None
-
-
-def _stores_result(quantize: ir.Node) -> bool:
-    """Whether the producer of this Q's input writes the integers itself: nothing sees the float."""
-    value = operand(quantize, 0)
-    producer, encoding = value.producer(), _encoding(quantize)
-    if (
-        producer is None
-        or producer.op_type == DQ
-        or HOST in producer.metadata_props
-        or value.is_graph_output()
-    ):
-        return False
-    return all(user.op_type == Q and _encoding(user) == encoding for user in value.consumers())
-
-
-def _lift(
-    program: Program, builder: Builder, node: ir.Node, encoding: Encoding, storing: set[ir.Node]
-) -> None:
-    """Turns a DQ node, and the Q before it, into entries of the program."""
-    graph, result, integers = program.model.graph, node.outputs[0], operand(node, 0)
-    quantize = integers.producer()
-    if quantize is not None and (quantize.op_type != Q or _encoding(quantize) != encoding):
-        quantize = None
-    source = integers if quantize is None else operand(quantize, 0)
-    edges = [(use.node, use.idx) for use in result.uses()]
-    read = {edge: encoding for edge in edges if _reads_integers(edge)}
-    if (array := constant(source)) is not None:
-        if result.is_graph_output():
-            return
-        array = (
-            array.astype(encoding.zero_point.dtype, copy=False)
-            if quantize is None
-            else encoding.quantize(array)
-        )
-        program.integers.update(dict.fromkeys(read, array))
-        source = _lazy_constant(graph, result, encoding, array)
-    elif quantize is None:
-        program.read.update(read)  # the host dequantizes, and quantizing that again loses nothing
-        return
-    elif quantize in storing and not (result.is_graph_output() and source.is_graph_output()):
-        program.stored[source] = encoding
-        read = {}
-    elif len(read) < len(edges) or result.is_graph_output():
-        # The rounded values are needed as a tensor of their own.
-        source = builder.insert(node, "Identity", [source], shape(source))
-        identity = source.producer()
-        assert identity is not None
-        program.stored[source] = read[identity, 0] = encoding
-    program.read.update(read)
-    for user, position in edges:
-        user.replace_input_with(position, source)
-    if result.is_graph_output():
-        _replace_output(graph, result, source)
-        source.name = result.name
-    graph.remove(node, safe=True)
-    if quantize is not None and not integers.uses() and not integers.is_graph_output():
-        graph.remove(quantize, safe=True)
-
-
-def _reads_integers(edge: Edge) -> bool:
-    node, position = edge
-    # Not `lookup`, which judges a node by constants that may still lie behind DQ nodes.
-    op = None if node.domain else TABLE.get(node.op_type)
-    return op is not None and (op.reads is None or position in (*op.reads, op.bias))
-
-
-def _lazy_constant(graph: ir.Graph, result: ir.Value, encoding: Encoding, integers: np.ndarray) -> ir.Value:
-    """The real values are made only for those who ask: pricing and emulating seldom do."""
-    real = partial(encoding.dequantize, integers)
-    sizes, type_ = ir.Shape(integers.shape), ir.TensorType(ir.DataType.FLOAT)
-    tensor = ir.LazyTensor(lambda: ir.Tensor(real()), type_.dtype, sizes, name=result.name)
-    value = ir.Value(name=result.name, shape=sizes, type=type_, const_value=tensor)
-    graph.register_initializer(value)
-    return value
-
-
-def _read_as_stored(program: Program, node: ir.Node) -> None:
-    for position in operands(node):
-        if (value := operand(node, position)) in program.stored:
-            program.read.setdefault((node, position), program.stored[value])
-    # Some tools put no Q and DQ after an op that only moves integers. A Pad's constant may be no integer.
-    op, encoding = lookup(node), program.read.get((node, 0))
-    if op and op.keeps_encoding and encoding and encoding.axis is None and node.op_type != "Pad":
-        for value in filter(is_float, node.outputs):
-            program.stored.setdefault(value, encoding)
-
-
-def _replace_output(graph: ir.Graph, old: ir.Value, new: ir.Value) -> None:
-    for position, value in enumerate(graph.outputs):
-        if value is old:
-            graph.outputs[position] = new
-
-
-def _drop_unused_constants(graph: ir.Graph) -> None:
-    for name, value in list(graph.initializers.items()):
-        if not value.uses() and not value.is_graph_output():
-            del graph.initializers[name]

@@ -9,8 +9,9 @@ import onnx_ir as ir
 import onnxruntime
 
 from edgeexport.errors import UserError, first_line
-from edgeexport.graph import Arrays
+from edgeexport.graph import Arrays, origin
 from edgeexport.npu.parts import split
+from edgeexport.npu.qdq import DQ, Q
 from edgeexport.npu.target import Target
 from edgeexport.ops import open_session
 
@@ -30,13 +31,13 @@ def _plugin() -> ModuleType:
     return onnxruntime_qnn
 
 
-def _compile(model: ir.Model, target: Target, dump: Path | None) -> Any:
+def _session(model: ir.Model, target: Target, dump: Path | None, switch: str) -> Any:
     plugin = _plugin()
     # Not `open_session`'s options: they fold each weight's DQ, and the compiler then takes the op for float.
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # errors arrive as exceptions
     options.add_session_config_entry("session.disable_double_qdq_remover", "1")
-    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    options.add_session_config_entry(switch, "1")
     settings = {
         "backend_path": plugin.get_qnn_htp_path(),
         "soc_model": str(target.qnn_soc_model),
@@ -45,16 +46,42 @@ def _compile(model: ir.Model, target: Target, dump: Path | None) -> Any:
     if dump is not None:
         settings |= {"dump_json_qnn_graph": "1", "json_qnn_graph_dir": str(dump)}
     devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == plugin.EP_NAME]
+    options.add_provider_for_devices(devices, settings)
+    return onnxruntime.InferenceSession(
+        ir.to_proto(model).SerializeToString(), options, enable_fallback=False
+    )
+
+
+def _compile(model: ir.Model, target: Target, dump: Path | None) -> Any:
+    _plugin()
     try:
-        options.add_provider_for_devices(devices, settings)
-        return onnxruntime.InferenceSession(
-            ir.to_proto(model).SerializeToString(), options, enable_fallback=False
-        )
+        return _session(model, target, dump, "session.disable_cpu_ep_fallback")
     except Exception as error:  # ONNX Runtime's errors share no narrower base
+        rejected = _rejected(model, target)
+        cause = (
+            f"it rejects {', '.join(rejected[:5])} ({len(rejected)} in all)."
+            if rejected
+            else first_line(error)
+        )
         raise UserError(
-            f"Qualcomm's compiler does not take the whole model for {target.name}: {first_line(error)} "
-            "Convert the model for this target, or check it on the emulator."
+            f"Qualcomm's compiler does not take the whole model for {target.name}: {cause} "
+            "Convert it for this target, with another width for those modules under 'overrides'."
         ) from error
+
+
+def _rejected(model: ir.Model, target: Target) -> list[str]:
+    """The nodes that would fall back to the CPU, which the compiler's own error does not name."""
+    try:
+        session = _session(model, target, None, "session.record_ep_graph_assignment_info")
+        parts = session.get_provider_graph_assignment_info()
+    except Exception:  # it fails even so, and the first error says why
+        return []
+    names = {node.name for part in parts if part.ep_name != _plugin().EP_NAME for node in part.get_nodes()}
+    nodes = [node for node in model.graph if node.name in names]
+    # Weights whose DQ is rejected belong to an op that the compiler took for float.
+    nodes += [user for node in nodes if node.op_type == DQ for user in node.successors()]
+    labels = (f"{n.op_type} '{origin(n).module or n.name}'" for n in nodes if n.op_type not in (Q, DQ))
+    return list(dict.fromkeys(labels))
 
 
 class QnnBackend:
