@@ -3,17 +3,20 @@
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn import functional
 
 from edgeexport.models import seeded
-from edgeexport.models.bevformer import CAN_BUS
+from edgeexport.models.bevformer import CAN_BUS, QueryEncoder
 from edgeexport.models.geometry import invert_affine
 from edgeexport.models.lift_splat import LiftSplat
 
 if TYPE_CHECKING:
     from edgeexport.models.maptr import MapTR
 
-IMAGE = (64, 96)  # height and width of the images that statistics are taken from
+BRANCH_GAIN = 0.3  # of what attention and feed-forward blocks add, and of where attention looks
+FEATURES = (15, 25)  # cells of an image's features at full size
+IMAGE = (160, 256)  # height and width of the images that statistics are taken from
 CLASS_LOGITS = (-2.0, 1.5)  # mean and deviation: about a fifth of them then score above 0.3
 
 
@@ -50,24 +53,48 @@ def authors_names(lss: bool, decoupled: bool) -> dict[str, str | None]:
     }
 
 
+@torch.no_grad()
 def seed_maptr(model: "MapTR") -> "MapTR":
-    """Give the model seeded weights, for images normalized to unit variance."""
+    """Give the model seeded weights, for images normalized to unit variance.
+
+    A decoder moves its points by what it samples at them. On a BEV of white noise that loop is chaotic, as
+    no trained one is, so the BEV's embeddings are smooth here and all but the last step are small.
+    """
     seeded.redraw(model)
-    head = model.head
-    layers: dict[nn.Module, tuple[float, float]] = {model.img_neck.fpn_convs[0][0]: (0.0, 1.0)}
+    head, encoder = model.head, model.encoder
     for name, module in model.named_modules():
-        if name.endswith("value_proj"):
-            layers[module] = (0.0, 1.0)
-        elif name.endswith(("output_proj", "out_proj", "ffn.layers.1")):
-            layers[module] = (0.0, 0.4)
-    for classify, regress in zip(head.cls_branches, head.reg_branches, strict=True):
-        layers |= {classify[-1]: CLASS_LOGITS, regress[-1]: (0.0, 0.05 if head.refine else 0.5)}
-    batch = _example(model)
-    if isinstance(model.encoder, LiftSplat):
+        if name.endswith(
+            ("output_proj", "out_proj", "ffn.layers.1", "sampling_offsets", "attention_weights")
+        ):
+            module.get_parameter("weight").mul_(BRANCH_GAIN)
+    if isinstance(encoder, QueryEncoder):
+        rows, columns = model.grid.rows, model.grid.columns
+        for table, size in (
+            (encoder.queries, (rows, columns)),
+            (encoder.rows, (rows, 1)),
+            (encoder.columns, (1, columns)),
+        ):
+            coarse = torch.randn(1, table.embedding_dim, 6, 6)
+            table.weight.copy_(functional.interpolate(coarse, size, mode="bilinear")[0].flatten(1).T)
+    elif isinstance(encoder, LiftSplat):
         # A camera's description holds focal lengths in pixels; its other numbers are near 1.
-        norm = model.encoder.depth_net.bn
+        norm = encoder.depth_net.bn
         norm.running_var = torch.tensor([1000.0**2] * 4 + [1.0] * (norm.num_features - 4))
-    seeded.standardize(model, lambda: model.predict(batch), layers)
+
+    values = (module for name, module in model.named_modules() if name.endswith("value_proj"))
+    layers = dict.fromkeys((*values, model.img_neck.get_submodule("fpn_convs.0.conv")), (0.0, 1.0))
+    steps = [head.get_submodule(f"reg_branches.{index}.4") for index in range(len(head.layers))]
+    layers |= dict.fromkeys(steps, (0.0, 0.03 if head.refine else 0.1))
+    layers |= {head.get_submodule(f"cls_branches.{index}.6"): CLASS_LOGITS for index in range(len(steps))}
+    if not head.refine:
+        layers[steps[-1]] = (0.0, 0.5)
+    # LSS sums its points, so its statistics need as many of them a cell as the full-size images give.
+    size = [max(2, round(side * max(model.grid.rows, model.grid.columns) / 200)) for side in FEATURES]
+    with model.img_backbone.register_forward_hook(lambda *call: [functional.interpolate(call[2][-1], size)]):
+        seeded.standardize(model, lambda: model.predict(_example(model)), layers)
+    if not head.refine:  # the small steps alone would leave all points in the middle
+        for step in steps[:-1]:
+            step.get_parameter("bias").add_(torch.randn_like(step.get_parameter("bias")))
     return model
 
 
