@@ -5,9 +5,19 @@ import pytest
 import torch
 
 from checks.golden import FEATURES, METRES, SCORES, assert_matches, golden_arrays, golden_weights
+from edgeexport.capture.load import capture
+from edgeexport.capture.module import ModuleSource
+from edgeexport.capture.source import GraphRunner
+from edgeexport.data.sequences import State
+from edgeexport.graph import RIG, shape, size
 from edgeexport.models.petr import PETR
 from edgeexport.models.resnet import resnet50
 from edgeexport.models.sparse4d import Sparse4D
+from edgeexport.npu.placement import place
+from edgeexport.npu.target import load_target
+from edgeexport.ops import Kind, lookup
+from edgeexport.recipe_file import load_recipe
+from edgeexport.rewrite import rewrite
 
 
 def loaded(model, folder):
@@ -100,3 +110,35 @@ def test_sparse4d_in_pytorch(sparse4d):
         assert_matches(frame.ids[0], golden["instance_ids"])
         assert_memory(memory.features[0], memory.confidence[0], memory.ids[0], memory.issued[0], golden)
         assert_sparse4d_detections({name: x[0] for name, x in model.decode(frame).items()}, golden)
+
+
+def float_graph(model, recipe, example):
+    """Rewritten for j6m, whose host runs no layer for each frame and nothing larger than the state."""
+    target = load_target("j6m")
+    rewritten = rewrite(capture(ModuleSource(model), example), target, recipe, []).model
+    for node in place(rewritten.graph, target):
+        if RIG not in node.metadata_props:
+            kind = lookup(node) and lookup(node).kind
+            assert kind not in (Kind.SAMPLE, Kind.NORMALIZE) and size(node.outputs[0]) <= 900 * 256
+            assert kind is not Kind.MATRIX or shape(node.outputs[0])[-1] <= 4
+    return GraphRunner(rewritten, "the rewritten graph")
+
+
+def test_petr_as_a_float_graph(petr):
+    model, inputs, golden = petr
+    example = inputs | {"lidar2img": np.roll(inputs["lidar2img"], 1, 0)}
+    assert_petr_detections(float_graph(model, load_recipe("petr_r50"), example)(inputs), golden)
+
+
+def test_sparse4d_as_one_float_graph_for_every_frame(sparse4d):
+    model, frames, expected = sparse4d
+    recipe = load_recipe("sparse4d_r50")
+    state = State(recipe)
+    state.values = {x: np.zeros(recipe.inputs[x].shape, recipe.inputs[x].dtype) for x in recipe.fed_back}
+    state.values |= {name: frames[0][source] for name, source in recipe.remembered.items()}
+    run = float_graph(model, recipe, frames[0] | state.values)
+    for inputs, golden in zip(frames, expected, strict=True):
+        found = run(inputs | state.values)
+        state.advance(inputs | state.values, found)
+        assert_sparse4d_detections(found, golden)
+        assert_memory(*(state.values[x] for x in ("features", "confidence", "track_ids", "issued")), golden)
