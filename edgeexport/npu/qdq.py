@@ -9,15 +9,13 @@ import onnx_ir as ir
 
 from edgeexport.encoding import Encoding
 from edgeexport.graph import (
-    HOST,
     Builder,
     Edge,
     constant,
     operand,
 )
-from edgeexport.npu.program import Program, following_activation
+from edgeexport.npu.program import Program
 from edgeexport.npu.qdq_reader import DQ, Q, drop_unused_constants, is_quantized, read_qdq, replace_output
-from edgeexport.ops.elementwise import clip_bounds
 
 __all__ = ["DQ", "Q", "is_quantized", "read_qdq", "write_qdq"]
 
@@ -38,27 +36,9 @@ def write_qdq(program: Program) -> ir.Model:
         for value, copy in zip(original.outputs, node.outputs, strict=True):
             if value in program.stored:
                 writer.store(node, copy, program.stored[value])
-            elif (encoding := _ahead_of_activation(program, original)) is not None:
-                writer.store(node, copy, encoding)
     drop_unused_constants(model.graph)
     model.ir_version = max(model.ir_version, 10)  # the first with opset 21
     return model
-
-
-def _ahead_of_activation(program: Program, node: ir.Node) -> Encoding | None:
-    """The encoding to repeat between a node and the activation that it absorbs, which changes no result.
-
-    Qualcomm's compiler absorbs only an activation that saturation implies, and takes the node before any
-    other for float. Its chips are unsigned; with signed symmetric integers no Relu is ever implied.
-    """
-    activation = following_activation(node)
-    if activation is None or (activation, 0) in program.read or HOST in node.metadata_props:
-        return None
-    encoding = program.stored.get(activation.outputs[0])
-    if encoding is None or encoding.limits[0] < 0:
-        return None
-    (low, high), ends = clip_bounds(activation), encoding.dequantize(np.array(encoding.limits))
-    return None if low <= ends[0] and ends[1] <= high else encoding
 
 
 class _Writer:

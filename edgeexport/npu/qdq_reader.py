@@ -21,7 +21,7 @@ from edgeexport.graph import (
     optional,
     shape,
 )
-from edgeexport.npu.program import ACTIVATIONS, Program, following_activation
+from edgeexport.npu.program import Program
 from edgeexport.ops import TABLE, lookup, operands
 
 Q, DQ = "QuantizeLinear", "DequantizeLinear"
@@ -53,8 +53,6 @@ def read_qdq(model: ir.Model) -> Program:
     for node in graph:
         if HOST not in node.metadata_props:
             _read_as_stored(program, node)
-    for node in graph:
-        _absorb_activation(program, node)
     return program
 
 
@@ -183,18 +181,6 @@ def _read_as_stored(program: Program, node: ir.Node) -> None:
     if op and op.keeps_encoding and encoding and encoding.axis is None and node.op_type != "Pad":
         for value in filter(is_float, node.outputs):
             program.stored.setdefault(value, encoding)
-
-
-def _absorb_activation(program: Program, node: ir.Node) -> None:
-    """Rounding to one encoding before an activation and after it is the same as rounding after it."""
-    activation, op = following_activation(node), lookup(node)
-    if activation is None or op is None or op.keeps_encoding or node.op_type in ACTIVATIONS:
-        return
-    encoding = program.stored.get(node.outputs[0])
-    if encoding and encoding == program.read.get((activation, 0)) == program.stored.get(
-        activation.outputs[0]
-    ):
-        del program.stored[node.outputs[0]], program.read[activation, 0]
 
 
 def replace_output(graph: ir.Graph, old: ir.Value, new: ir.Value) -> None:

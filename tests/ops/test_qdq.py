@@ -104,16 +104,6 @@ def test_shared_weights_are_stored_once_and_a_shared_bias_twice():
     assert first.inputs[2] is not second.inputs[2]
 
 
-@pytest.mark.parametrize(("low", "pairs"), [(0, 2), (0.5, 3)])
-def test_a_clip_that_saturation_does_not_imply_gets_a_pair_ahead_of_it(low, pairs):
-    nodes = [("Conv", "x,w", "c", {}), ("Clip", "c,low", "y", {})]
-    program = min_max(build(nodes, FEEDS, {"w": noise(4, 4, 1, 1), "low": np.float32(low)}), FEEDS, np.uint8)
-    written = write_qdq(program)
-    assert sum(node.op_type == "QuantizeLinear" for node in written.graph) == pairs
-    assert _by_name(read_qdq(written)) == _by_name(program)
-    assert _assert_runs_as_written(written, decibels=60) == []
-
-
 def test_constants_read_back_as_their_rounded_values():
     program = read_qdq(write_qdq(mixed_program()))
     assert sqnr_db(noise(5, 16), constant(program.model.graph.node("Gemm_head").inputs[1])) > 40
