@@ -103,7 +103,7 @@ def estimate(graph: ir.Graph, widths: Widths, target: Target) -> Estimate:
             row, signature = found[0], Signature((FLOAT_BITS, FLOAT_BITS), FLOAT_BITS)
         else:
             found = []
-            for value, stored, read in _conversions(node, widths, converted):
+            for value, stored, read in _conversions(node, widths, pricer, converted):
                 demands.append(pricer.conversion(value, stored, read))
                 found.append(_conversion_row(node, value, stored, read, pricer))
             signature = signatures.get(node, Signature((), 0))
@@ -186,11 +186,13 @@ def _assign(
 
 
 def _conversions(
-    node: ir.Node, widths: Widths, done: set[tuple[ir.Value, int]]
+    node: ir.Node, widths: Widths, pricer: Pricer, done: set[tuple[ir.Value, int]]
 ) -> Iterator[tuple[ir.Value, int, int]]:
     for position, value in enumerate(node.inputs):
         read = widths.read.get((node, position))
         if value is None or read is None or widths.stored.get(value, read) == read or (value, read) in done:
+            continue
+        if read > widths.stored[value] and pricer.widens_operands(node):
             continue
         done.add((value, read))
         yield value, widths.stored[value], read

@@ -49,6 +49,8 @@ class Pricer:
         """The steps that the op takes, one after the other."""
         if self.is_free(node):
             return [Demand()]
+        if self.widens_operands(node):  # whoever stores a wide operand pays for its second byte
+            signature = Signature((8,) * len(signature.reads), signature.writes)
         reads, writes = signature
         traffic = self._traffic(node, signature)
         if node in self.fused:  # 8-bit sums and products hide behind the matrix op; lookups do not
@@ -64,6 +66,10 @@ class Pricer:
             if self._feeds_fused_add(node):  # its result is never stored
                 signature = Signature(signature.reads, 8)
         return [at_widths(self.work(node)[0], signature, traffic, self.target.rates), *steps]
+
+    def widens_operands(self, node: ir.Node) -> bool:
+        """A fused Add scales its other operand to the accumulator anyway, so it needs no conversion to 16 bits."""
+        return node.op_type == "Add" and node in self.fused and not self.target.fusion.converts_results
 
     def is_free(self, node: ir.Node) -> bool:
         """A view, a Pad that its Conv applies, or an activation that its producer absorbs."""
@@ -180,6 +186,8 @@ class Pricer:
             bytes_each = (signature.writes or 8) / 8
             leaves = signature.writes == 32 or self._leaves(value)
             total += size(value) * bytes_each if leaves else self._spilled(value, bytes_each)
+            sums = sum(self.widens_operands(reader) for reader, _ in self._readers(value))
+            total += sums * (self._spilled(value, bytes_each) - self._spilled(value, 1))
         return total
 
 

@@ -133,6 +133,8 @@ class Allocator:
             for edge in edges:
                 read = self._reads_narrow(edge)
                 self._rows.append(([down, *stored], read, 0, math.inf))
+                if self._pricer.widens_operands(edge[0]):
+                    continue
                 # Widening ahead of a move would hide from the taps behind it that bits were lost.
                 forced = not (self.flow.units[edge[0]].moves and read)
                 self._rows.append(([up, *read] if forced else read, stored, 0, math.inf))

@@ -9,7 +9,7 @@ from edgeexport.graph import Edge, attributes, constant, is_constant, operand, o
 from edgeexport.npu.program import Program, Widths
 from edgeexport.ops import Kind, lookup
 from edgeexport.quantize.flow import Unit
-from edgeexport.quantize.ranges import HEADROOM_16, Ranges, encode
+from edgeexport.quantize.ranges import Ranges, encode
 from edgeexport.quantize.rounding import SMALLEST_SCALE, Rounded, round_nearest
 from edgeexport.quantize.workspace import Workspace
 
@@ -89,8 +89,10 @@ def _encode_layer(
     layer, source = work.layers[node], program.read[node, 0]
     # A filter's scale must be large enough for its bias to fit in int32, and its sums in the accumulator.
     seen = [abs(end) for value in unit.results for tap in ranges.flow.taps(value) for end in ranges.seen(tap)]
-    largest = HEADROOM_16 * max(filter(np.isfinite, seen), default=0.0)
-    room = 2.0 ** (work.target.accumulator_bits(source.bits, bits) - 2)
+    largest = max(filter(np.isfinite, seen), default=0.0)
+    room = 2.0 ** (
+        work.target.accumulator_bits(source.bits, bits) - 3
+    )  # for sums four times the largest seen
     floor = (layer.bias.abs() / BIAS_LEVELS).clamp(min=largest / room) / float(source.scale)
     floor = floor.reshape(narrow.scale.shape)
     if bits == 16:

@@ -27,13 +27,16 @@ from edgeexport.recipe import Recipe
 from edgeexport.verify import Judge
 
 
+SPLIT_FROM = 16  # fewer samples go through both passes
+
+
 @dataclass
 class Calibrated:
     float_model: ir.Model  # with balanced channels
     work: Workspace
     ranges: Ranges
     rounded: dict[ir.Node, Rounded]
-    references: list[Arrays]  # the float outputs of the first samples
+    known: list[tuple[Sequence[Arrays], list[Arrays]]]  # of each pass: its feeds, and the first float outputs
 
     def build(self, widths: Widths) -> Program:
         return build_program(self.work, self.ranges, self.rounded, widths)
@@ -48,9 +51,12 @@ def calibrate(
         if override.range is not None:
             work.untouched.update(results(work.graph, pattern))
 
+    # Each pass takes every other sample, so what the first one fitted meets new data in the second.
+    halves = (slice(0, None, 2), slice(1, None, 2)) if len(feeds) >= SPLIT_FROM else (slice(None),) * 2
+    first, second = (feeds[half] for half in halves)
     groups = Groups(work)
     generator = torch.Generator().manual_seed(recipe.seed)
-    channels, references = gather_statistics(work, groups, feeds, recipe.device, generator)
+    channels, references = gather_statistics(work, groups, first, recipe.device, generator)
     centre_channels(work, groups, channels)
     equalize(work, groups, channels)
     work.commit()
@@ -61,16 +67,17 @@ def calibrate(
         rounded[node] = round_compensated(layer)
         layer.scatter = torch.zeros(0)  # the largest of the statistics, and no longer needed
     sensitivity = measure_sensitivity(
-        work, rounded, judge.fitted(references), feeds, recipe.device, recipe.seed
+        work, rounded, judge.fitted(references), second, recipe.device, recipe.seed
     )
 
     flow = Flow(work.graph, target)
     settled = Settled(given=given_ranges(flow, recipe.overrides))
     ranges = Ranges(flow, target, sensitivity, settled)
     if recipe.calibration.method != "gradient":
-        settled.narrow = classic_ranges(ranges, recipe.calibration, feeds, recipe.device)
+        settled.narrow = classic_ranges(ranges, recipe.calibration, second, recipe.device)
     if target.symmetric:
         settled = lower_activations(work, ranges)
         work.commit()
         ranges = Ranges(Flow(work.graph, target), target, sensitivity, settled)
-    return Calibrated(float_model, work, ranges, rounded, references)
+    known = [(first, references), (second, sensitivity.references)]
+    return Calibrated(float_model, work, ranges, rounded, known[: 1 + (len(feeds) >= SPLIT_FROM)])

@@ -13,7 +13,7 @@ from edgeexport.ops import Executor
 from edgeexport.progress import track
 from edgeexport.quantize.flow import Tap, tapped
 from edgeexport.quantize.ranges import Ranges
-from edgeexport.quantize.statistics import Compute
+from edgeexport.ops.executor import Compute
 from edgeexport.quantize.usable import Interval
 from edgeexport.recipe import Calibration
 

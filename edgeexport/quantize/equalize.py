@@ -16,7 +16,8 @@ from edgeexport.quantize.layers import Layer
 from edgeexport.quantize.statistics import ChannelRange
 from edgeexport.quantize.workspace import Workspace
 
-ACTIVATION_SHARE = 0.8  # weights need less help: their rounding errors are compensated
+ACTIVATION_SHARE = 0.7  # weights need less help: their rounding errors are compensated
+UNSEEN = 10.0  # standard deviations by which unseen data may take a channel past what was seen
 RARE = 0.25  # a channel is expected to reach this share of the median channel's effect on unseen data
 LARGEST_GAIN = 256.0
 
@@ -45,11 +46,18 @@ def _factors(work: Workspace, groups: Groups, ranges: dict[Edge, ChannelRange]) 
     """The factor of each group."""
     count = groups.component.max() + 1
     reach, weight = np.zeros(count), np.zeros(count)  # the largest of any reader, relative to its tensor
+    deviation = np.zeros(count)  # ahead of any ReLU, which hides how near a quiet channel is to firing
+    for node, labels in groups.sources.items():
+        if node in work.layers:
+            np.maximum.at(deviation, groups.group(labels), work.layers[node].deviation.numpy())
     for edge, seen in ranges.items():
         members = groups.group(groups.readers[edge]).ravel()
         extent = torch.maximum(seen.high, -seen.low).double().numpy().ravel()
+        if len(members) != len(extent) or len(members) == 1:
+            continue
+        extent += UNSEEN * deviation[members]
         alive = extent > 0
-        if not alive.any() or len(members) != len(extent) or len(members) == 1:
+        if not alive.any():
             continue
         if edge[0] in work.layers:
             influence = _influence(work.layers[edge[0]])

@@ -65,6 +65,10 @@ class Histogram:
         self.clipped += factor * other.clipped
         self.flushed += factor * other.flushed
 
+    def scale(self, factor: float) -> None:
+        for sums in (self.weight, self.clipped, self.flushed):
+            sums *= factor
+
     def rounding(self, step: np.ndarray | float) -> np.ndarray:
         """The damage of rounding to multiples of `step`."""
         weight = self.weight.sum(0)

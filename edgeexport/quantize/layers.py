@@ -6,12 +6,13 @@ import numpy as np
 import onnx_ir as ir
 import torch
 import torch.nn.functional as F
+from scipy.linalg.blas import ssyrk
 from torch import Tensor
 
 from edgeexport.graph import attributes, constant, is_constant, operand, optional
 
-BLOCK = 1152  # the most weights of one filter whose inputs are correlated with each other
-POSITIONS = 512  # patches drawn from each sample for that
+BLOCK = 576  # the most weights of one filter whose inputs are correlated with each other
+POSITIONS = 384  # patches drawn from each sample for that
 
 
 def is_layer(node: ir.Node) -> bool:
@@ -55,15 +56,27 @@ class Layer:
         self.mean = torch.zeros(groups, inputs, taps)
         self.scatter = torch.zeros(0)  # [G * B, K, K]: the covariance, times `count`
         self.count = 0
+        self._sums = torch.zeros(2, len(weight), dtype=torch.float64)  # of the results, and of their squares
 
     @property
     def variance(self) -> Tensor:
         """Of each input value that a weight multiplies: [G, I, T]."""
         return self.scatter.diagonal(dim1=1, dim2=2).reshape(self.mean.shape) / self.count
 
-    def observe(self, x: Tensor, generator: torch.Generator) -> None:
-        """Merge one sample's input into the statistics (Chan's update, which float32 carries well)."""
-        rows = self._patches(x, generator)
+    @property
+    def deviation(self) -> Tensor:
+        """The standard deviation of each output channel, as it was observed: [G * O]."""
+        mean, power = self._sums / self.count
+        return (power - mean**2).clamp(min=0).sqrt()
+
+    def observe(self, x: Tensor, y: Tensor, generator: torch.Generator) -> None:
+        """Merge one sample's input and result into the statistics (Chan's update, which float32 carries well)."""
+        grid = (len(y), *y.shape[2:])
+        chosen = torch.randperm(math.prod(grid), generator=generator)[:POSITIONS].sort().values
+        positions = tuple(map(torch.from_numpy, np.unravel_index(chosen.numpy(), grid)))
+        results = y.movedim(1, -1)[positions].cpu().double()
+        self._sums += torch.stack([results.sum(0), results.square().sum(0)])
+        rows = self._windows(x)[positions].flatten(1)
         mean = rows.mean(0)
         total = self.count + len(rows)
         drift = (mean - self.mean.to(x.device).flatten()) * math.sqrt(self.count * len(rows) / total)
@@ -71,12 +84,21 @@ class Layer:
         centred = torch.cat([rows - mean, drift[None]]).reshape(len(rows) + 1, blocks, -1).transpose(0, 1)
         if not self.count:
             self.scatter = x.new_zeros(blocks, centred.shape[2], centred.shape[2])
-        self.scatter.baddbmm_(centred.mT, centred)
+        if x.device.type == "cpu" and centred.shape[2] >= 256:  # half the work, for one triangle
+            for block, part in zip(self.scatter.numpy(), centred.contiguous().numpy(), strict=True):
+                ssyrk(1.0, part.T, 1.0, block.T, overwrite_c=True)
+        else:
+            self.scatter.baddbmm_(centred.mT, centred)
         self.mean += (mean.cpu().reshape(self.mean.shape) - self.mean) * (len(rows) / total)
         self.count = total
 
-    def _patches(self, x: Tensor, generator: torch.Generator) -> Tensor:
-        """What the filters see at random output positions: [P, G * I * T]."""
+    def finish(self) -> None:
+        """Complete the statistics after the last sample."""
+        lower = self.scatter.cpu().tril_()
+        self.scatter = lower + lower.tril(-1).mT
+
+    def _windows(self, x: Tensor) -> Tensor:
+        """What the filters see at each output position: [N, *positions, G * I, *kernel]."""
         rank = len(self.kernel)
         if any(self.pads):
             x = F.pad(x, [self.pads[axis + end] for axis in reversed(range(rank)) for end in (0, rank)])
@@ -84,10 +106,7 @@ class Layer:
             zip(self.kernel, self.strides, self.dilations, strict=True)
         ):
             x = x.unfold(2 + axis, (taps - 1) * dilation + 1, stride)[..., ::dilation]
-        x = x.movedim(1, 1 + rank)  # [N, *positions, G * I, *kernel]
-        grid = x.shape[: 1 + rank]
-        chosen = torch.randperm(math.prod(grid), generator=generator)[:POSITIONS].sort().values
-        return x[tuple(map(torch.from_numpy, np.unravel_index(chosen.numpy(), grid)))].flatten(1)
+        return x.movedim(1, 1 + rank)
 
     def scale_input(self, factor: Tensor) -> None:
         """Keep the result the same although input channel c is now `factor[c]` times as large."""

@@ -43,12 +43,9 @@ def quantize(
 
     def run(plan: Plan) -> Verdict:
         emulator = Emulator(calibrated.build(plan.widths), target)
-        indices = track(
-            range(len(calibrated.references)), f"Trying a plan of {plan.latency_ms:.2f} ms (estimate)"
-        )
-        return judge.compare(
-            ((calibrated.references[i], emulator.run(feeds[i])) for i in indices), intervals=False
-        )
+        known = [(part, i, want) for part, outputs in calibrated.known for i, want in enumerate(outputs)]
+        tried = track(known, f"Trying a plan of {plan.latency_ms:.2f} ms (estimate)")
+        return judge.compare(((want, emulator.run(part[i])) for part, i, want in tried), intervals=False)
 
     allocator = Allocator(flow, target, tabulate_damage(calibrated.ranges))
     trial = (

@@ -15,7 +15,8 @@ from edgeexport.quantize.rounding import SMALLEST_SCALE
 from edgeexport.quantize.sensitivity import Sensitivity
 from edgeexport.quantize.usable import ALL_SEEN, EVERYTHING, Interval, Usable, hull
 
-HEADROOM_16 = 2.0  # sixteen bits can spare one for unseen data
+HEADROOMS_16 = np.array([8.0, 4.0, 2.0, 1.3])  # for unseen data: the first that does negligible damage
+NEGLIGIBLE = 2e-4  # of the damage that the goal allows
 HEADROOM_8 = 1.1  # unseen data is taken to reach this much further than the calibration data
 FRACTIONS = 2.0 ** -np.arange(0, 10, 1 / 8)  # of the range, tried as clipping points; the widest first
 BOUNDED: dict[str, Interval] = {
@@ -113,7 +114,11 @@ class Ranges:
         if bits == 8 and all(tap in self.settled.narrow for tap in taps):
             return _within(_moved(hull([self.settled.narrow[tap] for tap in taps]), offset), usable)
         low, high = _moved(hull([self.seen(tap) for tap in taps]), -offset)
-        headroom = HEADROOM_16 if bits == 16 else HEADROOM_8
+        histogram, headroom = self._merged(taps), HEADROOM_8
+        if bits == 16:
+            extent = max(map(abs, _within(_moved((low, high), offset), usable)))
+            harmless = histogram.rounding(HEADROOMS_16 * extent / 2**15) <= NEGLIGIBLE
+            headroom = float(HEADROOMS_16[harmless].max(initial=HEADROOMS_16[-1]))
         reach = _moved((min(low, 0.0) * headroom, max(high, 0.0) * headroom), offset)
         if bounds := self._bounds(value):
             reach = bounds if bits == 16 else _within(reach, bounds)
@@ -121,7 +126,7 @@ class Ranges:
         if bits == 16:
             return reach
         firm = (math.isfinite(usable[0]), math.isfinite(usable[1]))
-        return _least_damage(self._merged(taps), reach, firm, offset, symmetric)
+        return _least_damage(histogram, reach, firm, offset, symmetric)
 
     def damage(self, tap: Tap, encoding: Encoding) -> float:
         histogram = self.sensitivity.histograms.get(tap)

@@ -5,7 +5,7 @@ along the inverse covariance of their inputs (Frantar et al., GPTQ, 2022). What 
 goes into the bias.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ class Rounded:
 
     integers: Tensor
     scale: Tensor
+    noise: Tensor = field(default_factory=lambda: torch.zeros(0))  # variance added to each output
 
     def error(self, layer: Layer) -> tuple[Tensor, Tensor]:
         """What rounding adds to the weights, and what the bias must gain so that the mean stays."""
@@ -54,32 +55,37 @@ def round_compensated(layer: Layer) -> Rounded:
     variance = layer.scatter.diagonal(dim1=1, dim2=2)  # [G * B, K]
     order = variance.argsort(dim=1, descending=True, stable=True)
     rows = torch.arange(len(order))[:, None]
-    rounded = _compensate(columns[rows, order].numpy(), _spread(layer, order).numpy())
+    spread, left = _spread(layer, order)
+    rounded = _compensate(columns[rows, order].numpy(), spread.numpy())
+    noise = left.reshape(groups, -1).sum(1)[:, None] * scale.reshape(groups, outputs) ** 2 / 12
     integers = torch.empty(columns.shape, dtype=torch.int8)
     integers[rows, order] = torch.from_numpy(rounded).to(torch.int8)
     integers = integers.reshape(groups, layer.blocks, -1, outputs).permute(0, 3, 1, 2)
-    return Rounded(integers.reshape(layer.weight.shape), scale)
+    return Rounded(integers.reshape(layer.weight.shape), scale, noise.flatten())
 
 
 def _scale(layer: Layer, dtype: torch.dtype) -> Tensor:
     return (layer.weight.abs().amax((2, 3), keepdim=True) / torch.iinfo(dtype).max).clamp(min=SMALLEST_SCALE)
 
 
-def _spread(layer: Layer, order: Tensor) -> Tensor:
+def _spread(layer: Layer, order: Tensor) -> tuple[Tensor, Tensor]:
     """`spread[b, i, j]`, for j < i: the share of column j's error that column i makes up for.
 
     With the covariance factored as `U D U.T`, U upper triangular with a unit diagonal, this is `U.T`.
-    Cholesky gives that factor when the columns are taken in reverse.
+    Cholesky gives that factor when the columns are taken in reverse. The second result is `D`: the variance
+    of each column's input that the later ones cannot stand in for.
     """
     backwards = order.flip(1)
     covariance = layer.scatter[torch.arange(len(order))[:, None], backwards]
     covariance = covariance.gather(2, backwards[:, None, :].expand_as(covariance))
     diagonal = covariance.diagonal(dim1=1, dim2=2)
-    covariance /= diagonal.mean(1).clamp(min=1e-30)[:, None, None]
+    typical = diagonal.mean(1, keepdim=True).clamp(min=1e-30)
+    covariance /= typical[..., None]
     # Few patches cannot tell many columns apart: the fewer there are, the nearer to plain rounding.
     diagonal += DAMPING * max(1.0, order.shape[1] / layer.count * 4)
     lower = torch.linalg.cholesky(covariance)
-    return (lower / lower.diagonal(dim1=1, dim2=2)[:, None, :]).flip(1, 2).mT.contiguous()
+    pivots = lower.diagonal(dim1=1, dim2=2)
+    return (lower.mT / pivots[..., None]).flip(1, 2), pivots**2 * typical / layer.count
 
 
 def _compensate(columns: np.ndarray, spread: np.ndarray) -> np.ndarray:

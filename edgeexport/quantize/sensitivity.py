@@ -13,19 +13,22 @@ import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from edgeexport.errors import UserError
-from edgeexport.graph import Arrays, attributes, is_float, origin
+from edgeexport.graph import Arrays, attributes, is_float, origin, size
 from edgeexport.ops import Executor, Kind, lookup
 from edgeexport.progress import track
 from edgeexport.quantize.flow import Flow, Tap, is_index_grid, tapped
 from edgeexport.quantize.histogram import Histogram
 from edgeexport.quantize.rounding import Rounded
-from edgeexport.quantize.statistics import Compute
+from edgeexport.quantize.statistics import KEPT_SAMPLES
+from edgeexport.ops.executor import Compute
 from edgeexport.quantize.workspace import Workspace
 from edgeexport.verify import Judge
 
-WEIGHT_SAMPLES = 6  # that measure the weights, which costs another forward pass
+COHERENCE = 2.0  # a weight's error is the same at every position, so its effects add up more than noise does
+LARGE_GRAPH = 2**29  # elements in all; above that, tensors wait for the backward pass in bfloat16
 STEPPED = ("Floor", "Ceil", "Round", "Sign")
 DECISION_GAIN = 50.0  # noise 34 dB below a tensor that is decided upon counts as much as the goal allows
 
@@ -35,6 +38,7 @@ class Sensitivity:
     histograms: dict[Tap, Histogram] = field(default_factory=dict)
     weights: dict[ir.Node, float] = field(default_factory=dict)  # the damage of each layer's int8 weights
     lowest_peak: dict[ir.Node, float] = field(default_factory=dict)  # of any row that a Softmax reads
+    references: list[Arrays] = field(default_factory=list)  # the outputs of the first samples
 
 
 def decides(tap: Tap) -> bool:
@@ -62,17 +66,17 @@ def measure_sensitivity(
         if isinstance(tap, ir.Value) or tap[0] not in work.layers or tap[1] == 0
     ]
     result = Sensitivity({tap: Histogram() for tap in taps}, dict.fromkeys(work.layers, 0.0))
-    errors = {}
-    for node, layer in work.layers.items():
-        weight, bias = rounded[node].error(layer)
-        errors[node] = weight.reshape(layer.shape).to(device), bias.to(device)
+    noise = {node: weights.noise for node, weights in rounded.items()}
+    large = sum(size(value) for node in work.graph for value in node.outputs) > LARGE_GRAPH
     executor, random = Executor(work.graph, device), np.random.default_rng(seed)
     factors = []
     for index, feed in enumerate(track(feeds, "Measuring sensitivity")):
-        probe = _Probe(result, errors if index < WEIGHT_SAMPLES else {}, random)
-        with torch.enable_grad():
+        probe = _Probe(result, noise, random, large)
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(probe.pack, _unpack):
             outputs = executor.run(feed, probe.step)
             probe.backward(work.graph, outputs, judge)
+        if index < KEPT_SAMPLES:
+            result.references.append({name: x.detach().cpu().numpy() for name, x in outputs.items()})
         # Damage is heavy-tailed over samples. Dividing by its root keeps one of them from setting the plan.
         total = sum(float(h.rounding(max(h.high - h.low, 0) / 255)) for h in probe.histograms.values())
         factors.append(1 / math.sqrt(total) if 0 < total < math.inf else 0.0)
@@ -80,8 +84,9 @@ def measure_sensitivity(
             result.histograms[tap].add(histogram, factors[-1])
         for node, damage in probe.weights.items():
             result.weights[node] += factors[-1] * damage
-    gain = len(feeds) / min(len(feeds), WEIGHT_SAMPLES)
-    result.weights = {node: gain * damage for node, damage in result.weights.items()}
+    for histogram in result.histograms.values():
+        histogram.scale(1 / (sum(factors) or 1.0))
+    result.weights = {node: total / (sum(factors) or 1.0) for node, total in result.weights.items()}
     return result
 
 
@@ -89,9 +94,10 @@ class _Probe:
     """One sample's forward and backward pass."""
 
     def __init__(
-        self, total: Sensitivity, errors: dict[ir.Node, tuple[Tensor, Tensor]], random: np.random.Generator
+        self, total: Sensitivity, noise: dict[ir.Node, Tensor], random: np.random.Generator, large: bool
     ) -> None:
-        self.total, self.errors, self.random = total, errors, random
+        self.total, self.noise, self.random, self.large = total, noise, random, large
+        self.packed: dict[tuple[object, ...], tuple[StorageWeakRef, Tensor]] = {}
         self.histograms: dict[Tap, Histogram] = {}
         self.weights: dict[ir.Node, float] = {}
         self.waiting: dict[Tap, Tensor] = {}  # values whose gradient has not come yet
@@ -103,17 +109,27 @@ class _Probe:
         if node.op_type == "Softmax" and first is not None:
             peak = float(first.detach().amax(attributes(node).get("axis", -1)).min())
             self.total.lowest_peak[node] = min(peak, self.total.lowest_peak.get(node, peak))
-        if node in self.errors and first is not None:
-            outputs[0].register_hook(
-                partial(self._weigh, node, compute, [first.detach(), *self.errors[node]])
-            )
+        if node in self.noise:
+            outputs[0].register_hook(partial(self._weigh, node))
         return outputs
+
+    def pack(self, x: Tensor) -> Tensor:
+        """What is kept of a tensor for the backward pass. All who ask for the same one share it."""
+        if not (self.large and x.requires_grad and x.dtype == torch.float32 and x.numel() > 2**20):
+            return x.detach()
+        # The weak reference keeps the storage's address, though not its memory, from being used again.
+        storage = StorageWeakRef(x.untyped_storage())
+        key = (storage.cdata, x.storage_offset(), x.shape, x.stride())
+        if key not in self.packed:
+            self.packed[key] = storage, x.detach().bfloat16()
+        return self.packed[key][1]
 
     def backward(self, graph: ir.Graph, outputs: dict[str, Tensor], judge: Judge) -> None:
         watched = {
             value.name: self._watch(value, outputs[value.name]) for value in graph.outputs if value.name
         }
         features = torch.cat([judge.features(watched).float(), *self.decisions])
+        self.packed.clear()
         if features.requires_grad:
             signs = self.random.integers(0, 2, len(features), dtype=np.int8) * 2 - 1
             features.backward(torch.from_numpy(signs).to(features))
@@ -124,8 +140,8 @@ class _Probe:
         """An alias of its own for the tap, so that its gradient is told apart from that of other readers."""
         if tap not in self.total.histograms:
             return x
-        self.waiting[tap] = x.detach()
-        alias = x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+        self.waiting[tap] = self.pack(x)
+        alias = torch.ops.aten.alias(x) if x.requires_grad else x.detach().requires_grad_()
         alias.register_hook(partial(self._record, tap))
         if decides(tap) and x.numel() > 1:
             norm = torch.linalg.vector_norm(x.detach() - x.detach().mean())
@@ -141,14 +157,16 @@ class _Probe:
             raise UserError(_not_a_number(tapped(tap)))
         self.histograms[tap] = histogram
 
-    def _weigh(
-        self, node: ir.Node, compute: Compute, inputs: list[Tensor | None], gradient: Tensor | None
-    ) -> None:
+    def _weigh(self, node: ir.Node, gradient: Tensor | None) -> None:
         if gradient is not None:
-            effect = (compute(inputs)[0] * gradient).nan_to_num_(0, 0, 0)
-            # Filters are rounded independently, so their effects add in power: a steadier estimate.
-            by_filter = effect.sum([axis for axis in range(effect.ndim) if axis != 1])
-            self.weights[node] = float(by_filter.double().square().sum())
+            rows = gradient.movedim(1, -1).flatten(0, -2)
+            stride = len(rows) // 1024 | 1
+            power = rows[::stride].square().sum(0).cpu().double().nan_to_num(0, 0) * stride
+            self.weights[node] = COHERENCE * float(power @ self.noise[node].double())
+
+
+def _unpack(x: Tensor) -> Tensor:
+    return x.float() if x.dtype == torch.bfloat16 else x
 
 
 def _not_a_number(value: ir.Value) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -9,14 +10,13 @@ from torch import Tensor
 
 from edgeexport.graph import Arrays, Edge
 from edgeexport.ops import Executor
+from edgeexport.ops.executor import Compute
 from edgeexport.progress import track
 from edgeexport.quantize.channels import aligned
 from edgeexport.quantize.groups import Groups
 from edgeexport.quantize.workspace import Workspace
 
-KEPT_SAMPLES = 24  # whose float outputs are kept, to confirm plans with
-
-Compute = Callable[[list[Tensor | None]], Sequence[Tensor]]
+KEPT_SAMPLES = 12  # of each pass, whose float outputs are kept to confirm plans with
 
 
 @dataclass
@@ -48,13 +48,14 @@ def gather_statistics(
             seen.mean + mean / len(feeds),
         )
 
-    def step(node: ir.Node, inputs: list[Tensor | None], compute: Compute) -> Sequence[Tensor]:
+    def step(node: ir.Node, inputs: list[Any], compute: Compute) -> Sequence[Tensor]:
         for index, x in enumerate(inputs[:2]):
             if x is not None and (node, index) in groups.readers and groups.readers[node, index].any():
                 observe((node, index), x)
-            if x is not None and index == 0 and node in work.layers:
-                work.layers[node].observe(x, generator)
-        return compute(inputs)
+        outputs = compute(inputs)
+        if node in work.layers:
+            work.layers[node].observe(inputs[0], outputs[0], generator)
+        return outputs
 
     executor = Executor(work.graph, device)
     with torch.no_grad():
@@ -63,7 +64,7 @@ def gather_statistics(
             if len(references) < KEPT_SAMPLES:
                 references.append({name: x.cpu().numpy() for name, x in outputs.items()})
     for layer in work.layers.values():
-        layer.scatter = layer.scatter.cpu()
+        layer.finish()
     return ranges, references
 
 
