@@ -1,5 +1,7 @@
 """Small vision networks from `transformers`, with seeded weights: spellings that we did not choose."""
 
+from typing import Any
+
 import torch
 import transformers as hf
 from torch import nn
@@ -15,7 +17,7 @@ TOKENS = {
 STAGES = {"depths": [1, 1, 1, 1], "hidden_sizes": [16, 32, 48, 64]}
 WINDOWS = {"image_size": 64, "embed_dim": 16, "depths": [2, 2], "num_heads": [2, 4], "window_size": 4}
 
-ARCHITECTURES = {
+ARCHITECTURES: dict[str, tuple[str, dict[str, Any]]] = {
     "beit": ("BeitForImageClassification", {**TOKENS, "use_relative_position_bias": True}),
     "bit": (
         "BitForImageClassification",
@@ -64,9 +66,9 @@ def architecture(name: str) -> nn.Module:
             if parameter.ndim > 1:
                 nn.init.kaiming_normal_(parameter, nonlinearity="linear")
             else:
-                parameter += 0.1 * torch.randn_like(parameter)
+                parameter.add_(0.1 * torch.randn_like(parameter))
         for module in model.modules():
-            if hasattr(module, "running_var"):
+            if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
                 module.momentum = 1.0
         model.train()(torch.randn(8, *SHAPE[1:]))
     return model.eval()

@@ -1,5 +1,7 @@
 """Ops that came after opset 21, such as the fused Attention, replaced by the standard's definitions."""
 
+from typing import Any
+
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
@@ -29,7 +31,7 @@ def inline_newer_ops(model: ir.Model) -> None:
 
 
 def _definition(node: ir.Node, version: int) -> onnx.FunctionProto | None:
-    schema = onnx.defs.get_schema(node.op_type, version)
+    schema: Any = onnx.defs.get_schema(node.op_type, version)  # the stubs lack the function bodies
     if schema.has_context_dependent_function:
         types = [onnx.TypeProto() if x is None else ir.serde.serialize_value(x).type for x in node.inputs]
         body = schema.get_context_dependent_function(

@@ -71,6 +71,7 @@ STEPS: tuple[tuple[Stage, Callable[[Engine], None]], ...] = (
     (Stage.TUNE, host.infinite_outputs),
     (Stage.TUNE, ends.final_selection),
     (Stage.TUNE, host.decoding),
+    (Stage.TUNE, host.refusals),
     (Stage.TUNE, alignment.advise),
 )
 """Work on the whole graph, each after the stage named with it. The baseline runs none."""

@@ -70,7 +70,8 @@ class Layout:
     @classmethod
     def reading(cls, indices: np.ndarray) -> Self | None:
         """The layout that visits the source's elements in this order, each once, if there is one."""
-        runs, rest = [], indices
+        runs: list[Run] = []
+        rest = indices
         while len(rest) > 1:
             even = rest == np.arange(len(rest)) * rest[1]
             length = len(rest) if even.all() else int(even.argmin())

@@ -42,6 +42,9 @@ class Splitter:
             return b.exactly(np.where(array <= limit, 0, array)), b.exactly(
                 (array <= limit).astype(array.dtype)
             )
+        if scaled := _scaled(node):
+            rest, blocked = self.split(scaled[0], limit / min(scaled[1], 1), depth - 1)
+            return b.Mul(rest, scaled[1]), blocked
         if node.op_type == "Mul" and (terms := with_constant(node)):
             self.fills.append(float(terms[1].max()))
             return b.constant(0.0, value), terms[0]
@@ -75,6 +78,12 @@ class Splitter:
         return self.b.copy(node, self.b.expand(x, shape(node.inputs[0])), *node.inputs[1:])
 
 
+def _scaled(node: ir.Node) -> tuple[ir.Value, float] | None:
+    """The input and the factor where a temperature is applied after the mask."""
+    terms = with_constant(node) if node.op_type == "Mul" else None
+    return (terms[0], terms[1].item()) if terms and terms[1].size == 1 and terms[1].item() > 0 else None
+
+
 def _is_masked(value: ir.Value, limit: float, depth: int) -> bool:
     node = value.producer()
     if node is None or not depth:
@@ -84,6 +93,8 @@ def _is_masked(value: ir.Value, limit: float, depth: int) -> bool:
         return any(_is_masked(term, SWAMPING, depth - 1) for term in reads(node))
     if node.op_type == "Where":
         return any((fill := scalar(branch)) is not None and fill <= limit for branch in node.inputs[1:])
+    if scaled := _scaled(node):
+        return _is_masked(scaled[0], limit / min(scaled[1], 1), depth - 1)
     if node.op_type == "Mul":  # (1 - keep) * lowest
         terms = with_constant(node)
         return terms is not None and depth < DEPTH and -np.inf < terms[1].min() <= terms[1].max() <= limit

@@ -93,7 +93,7 @@ def _is_mean_of(value: ir.Value | None, x: ir.Value, axes: list[int]) -> bool:
 def _centered(value: ir.Value | None) -> tuple[ir.Value, list[int]] | None:
     """`x` and the axes where the value is `x - mean(x, axes)`."""
     difference = made_by(value, "Sub")
-    mean = difference and _mean(difference.inputs[1])
+    mean = None if difference is None else _mean(difference.inputs[1])
     if (
         difference is None
         or mean is None

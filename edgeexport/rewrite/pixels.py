@@ -19,7 +19,7 @@ IDENTITY = "normalized image = (uint8 pixels - 255 mean) / (255 std)"
 def take_pixels(engine: Engine) -> None:
     for image in engine.graph.inputs:
         settings = engine.recipe.inputs.get(str(image.name))
-        spec = settings and settings.image
+        spec = None if settings is None else settings.image
         if spec is None or not spec.uint8 or image.dtype == ir.DataType.UINT8:
             continue
         if image.dtype != ir.DataType.FLOAT or not image.uses() or image.is_graph_output():

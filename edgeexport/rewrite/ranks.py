@@ -7,6 +7,7 @@ goes the last tensor of high rank.
 import math
 from collections.abc import Callable, Hashable, Sequence
 from itertools import groupby
+from typing import Any
 
 import onnx_ir as ir
 
@@ -147,7 +148,7 @@ def _axis_by_axis(node: ir.Node, b: Draft) -> ir.Value | None:
     """Slice, Pad, Tile and Expand, one axis at a time."""
     x, wanted = operand(node, 0), shape(node.outputs[0])
     dims = _aligned(x, len(wanted))
-    settings = {
+    settings: dict[str, Callable[[ir.Node], Sequence[Any] | None]] = {
         "Slice": slice_ranges,
         "Pad": pad_amounts,
         "Tile": lambda n: integers(n, 1),

@@ -9,7 +9,8 @@ import onnx_ir as ir
 from edgeexport.graph import Arrays, constant
 from edgeexport.rewrite.evaluate import CannotRun, evaluate, reads
 
-BUDGET = 1 << 30  # bytes; beyond it the tensors unused for longest are dropped, to be computed again
+BUDGET = 1 << 30  # bytes; beyond it tensors are dropped, to be computed again if they are needed
+SHARED_WORTH = 16  # a tensor with several readers is kept this many times longer
 FRESH_RUNS = 10  # keeps the time linear even if a rule fails at every node
 
 
@@ -89,8 +90,19 @@ class Trace:
             self.forget(value)
             self._kept[value] = array
             self._bytes += array.nbytes
-            while self._bytes > BUDGET:
-                self.forget(next(iter(self._kept)))
+            if self._bytes > BUDGET:
+                self._make_room()
+
+    def _make_room(self) -> None:
+        """Drop what is old and large. By age alone, a feature map that every decoder layer reads would go."""
+        burdens = {
+            value: age * array.nbytes / (SHARED_WORTH if len(value.uses()) > 1 else 1)
+            for age, (value, array) in enumerate(reversed(self._kept.items()))
+        }
+        for value in sorted(burdens, key=burdens.__getitem__, reverse=True):
+            if self._bytes <= BUDGET * 3 // 4:  # with room to spare, so that sorting is rare
+                break
+            self.forget(value)
 
 
 def relative_error(expected: np.ndarray, found: np.ndarray) -> float:

@@ -22,7 +22,7 @@ from edgeexport.rewrite import (
     slices,
     views,
 )
-from tests.rewrite.helpers import assert_fires, assert_refuses, build, ops, weights, without
+from tests.rewrite.helpers import assert_fires, assert_refuses, build, ops, rewritten, weights, without
 
 MAP, TOKENS, HEADS = (1, 4, 6, 6), (1, 5, 8), (1, 2, 5, 5)
 FLOAT, HALF, DOUBLE = (int(t) for t in (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE))
@@ -480,3 +480,26 @@ def test_missing_ops_are_spelled_out(op_type, function):
     target = without(op_type)
     model = assert_fires(lowering.spell_out, build(function, x=MAP), target=target)
     assert not any(map(target.refusal, model.graph))
+
+
+def test_a_temperature_after_the_mask():
+    model = build(lambda b, x: b.Softmax(b.Div(b.Where(CAUSAL, -1e20, x), 8.0)), x=HEADS)
+    assert ops(assert_fires(masks.finite_mask, model)) == ["Mul", "Add", "Softmax"]
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda b, x: b.Div(x, b.Add(b.Exp(b.Neg(x)), 1.0)), "Sigmoid Mul"),
+        (lambda b, x: b.Reciprocal(b.Add(b.Exp(b.Neg(x)), 1.0)), "Sigmoid"),
+        (lambda b, x: b.Mul(x, b.HardSigmoid(x, alpha=1 / 6)), "HardSwish"),
+        (lambda b, x: b.Div(b.Min(b.Max(b.Add(x, 3.0), 0.0), 6.0), 6.0), "HardSigmoid"),
+        (lambda b, x: b.Where(b.Greater(x, 0.0), x, b.Mul(x, 0.1)), "LeakyRelu"),
+        (lambda b, x: b.Mul(b.Add(x, b.Abs(x)), 0.5), "Relu"),
+        (lambda b, x: b.Mul(x, b.HardSigmoid(x, alpha=0.2)), "HardSigmoid Mul"),
+        (lambda b, x: b.Add(gelu(b, x), 1e-8), "Gelu Add"),
+        (lambda b, x: b.Mul(x, b.Clip(b.Sigmoid(b.Min(x, 9.0)), 1e-3)), "Clip Sigmoid Clip Mul"),
+    ],
+)
+def test_activations_are_known_by_their_values(function, expected):
+    assert ops(rewritten(build(function, x=TOKENS)).model) == expected.split()
