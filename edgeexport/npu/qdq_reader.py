@@ -20,6 +20,7 @@ from edgeexport.graph import (
     operand,
     optional,
     shape,
+    sole_consumer,
 )
 from edgeexport.npu.program import Program
 from edgeexport.ops import TABLE, lookup, operands
@@ -50,6 +51,8 @@ def read_qdq(model: ir.Model) -> Program:
     for node in graph:
         if node in storing and (encoding := _encoding(node)) is not None:  # its integers leave as they are
             program.stored[operand(node, 0)] = encoding
+    for node in reversed(graph):
+        _store_before_move(program, node)
     for node in graph:
         if HOST not in node.metadata_props:
             _read_as_stored(program, node)
@@ -170,6 +173,16 @@ def _lazy_constant(graph: ir.Graph, result: ir.Value, encoding: Encoding, intege
     value = ir.Value(name=result.name, shape=sizes, type=type_, const_value=tensor)
     graph.register_initializer(value)
     return value
+
+
+def _store_before_move(program: Program, node: ir.Node) -> None:
+    """Some tools quantize a result only after moving it, which gives the same integers."""
+    op, encoding = lookup(node), program.stored.get(node.outputs[0])
+    if encoding and op and op.keeps_encoding and node.op_type != "Pad" and len(node.outputs) == 1:
+        value = operand(node, 0)
+        unrounded = (node, 0) not in program.read and HOST not in node.metadata_props
+        if unrounded and sole_consumer(value) and value.producer() is not None:
+            program.stored.setdefault(value, encoding)
 
 
 def _read_as_stored(program: Program, node: ir.Node) -> None:

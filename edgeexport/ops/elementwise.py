@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from edgeexport.graph import constant, optional
-from edgeexport.ops.fixed import converter, in_chunks, multiplier, requantizer, shift_for
+from edgeexport.ops.fixed import affine, converter, in_chunks, multiplier, requantizer, shift_for
 from edgeexport.ops.lut import inverse_root
 from edgeexport.ops.moves import moved
 from edgeexport.ops.op import Attrs, Kernel, Kind, Op, Site, constant_parameters
@@ -18,19 +18,19 @@ def summed(site: Site, sign: int = 1) -> Kernel:
     """Each term has its own multiplier and all share one shift, so the sum is rounded once."""
     sources, output = list(site.formats.values()), site.output
     ratios = [source.scale / output.scale for source in sources]
-    shift = shift_for(reduce(torch.maximum, ratios))
+    shift = shift_for(reduce(torch.maximum, ratios)).clamp(max=36)
     factors = [multiplier(ratio, shift) * (sign if i else 1) for i, ratio in enumerate(ratios)]
     offset = sum(
         (source.zero * factor for source, factor in zip(sources, factors, strict=True)), torch.zeros(())
     )
-    has_offset = bool(offset.any())
+    scaled, rest = affine(factors[0], -offset, output)
 
     def add(*terms: Tensor, out: Tensor | None) -> Tensor:
         first, *others = torch.broadcast_tensors(*terms)
-        total = first.double().mul_(factors[0])
+        total = scaled(first.double())
         for term, factor in zip(others, factors[1:], strict=True):
             total.addcmul_(term.double(), factor)
-        return output.saturate(total.sub_(offset) if has_offset else total, out)
+        return rest.saturate(total, out)
 
     return lambda *terms: in_chunks(add, terms, sources, output)
 

@@ -97,18 +97,36 @@ def multiplier(ratio: Tensor, shift: Tensor | None = None) -> Tensor:
     return (ratio * unit).round() / unit
 
 
-def requantizer(scale: Tensor, output: Format) -> Callable[..., Tensor]:
-    """Takes float64 accumulators that count in units of `scale` to `output`, overwriting them.
+def affine(factor: Tensor, start: Tensor, output: Format) -> tuple[Callable[[Tensor], Tensor], Format]:
+    """`x * factor + start` in place and in one pass, and the format that then finishes it.
+
+    An even zero point moves no tie, so it joins `start` and saves a pass of its own.
+    """
+    if output.zero % 2 == 0:
+        start, output = start + output.zero, replace(output, zero=torch.zeros_like(output.zero))
+    if not start.any():
+        return lambda x: x.mul_(factor), output
+    if factor.numel() == 1:
+        alpha = float(factor)
+        return lambda x: torch.add(start, x, alpha=alpha, out=x), output
+    return lambda x: torch.addcmul(start, x, factor, out=x), output
+
+
+def requantizer(scale: Tensor, output: Format, offset: Tensor | None = None) -> Callable[..., Tensor]:
+    """Takes float64 accumulators plus `offset`, in units of `scale`, to `output`. Overwrites them.
 
     A result that does not saturate has `bits + 1` bits before the point, so up to `52 - bits` after it
     are exact. Where the shift would be longer, the accumulator is first shifted by the excess.
     """
-    ratio = scale / output.scale
+    ratio, offset = scale / output.scale, torch.zeros(()) if offset is None else offset
     excess = (shift_for(ratio) - (52 - output.bits)).clamp(min=0)
     first, factor = power_of_two(-excess), multiplier(ratio) * power_of_two(excess)
-    if excess.any():
-        return lambda sums, out=None: output.saturate(sums.mul_(first).round_().mul_(factor), out)
-    return lambda sums, out=None: output.saturate(sums.mul_(factor), out)
+    if excess.any() or offset.abs().max() > 1 << 29:  # a larger one's own product need not be exact
+        return lambda sums, out=None: output.saturate(
+            sums.add_(offset).mul_(first).round_().mul_(factor), out
+        )
+    scaled, rest = affine(factor, offset * factor, output)
+    return lambda sums, out=None: rest.saturate(scaled(sums), out)
 
 
 def converter(source: Format, output: Format) -> Callable[[Tensor], Tensor]:
@@ -118,10 +136,8 @@ def converter(source: Format, output: Format) -> Callable[[Tensor], Tensor]:
         return lambda x: x
     if same:
         return lambda x: x.clamp(output.low, output.high)
-    requantize = requantizer(source.scale, output)
-    return lambda x: in_chunks(
-        lambda part, out: requantize(source.centered(part), out), [x], [source], output
-    )
+    requantize = requantizer(source.scale, output, -source.zero)
+    return lambda x: in_chunks(lambda part, out: requantize(part.double(), out), [x], [source], output)
 
 
 def chunk() -> int:

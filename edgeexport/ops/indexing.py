@@ -61,7 +61,7 @@ def scattered(site: Site) -> Kernel:
     if site.attrs.get("reduction") != "add":
         return moved(site)
     a, b, output = site.formats[0], site.formats[2], site.output
-    shift = shift_for(torch.maximum(a.scale.max(), b.scale.max()) / output.scale)
+    shift = shift_for(torch.maximum(a.scale.max(), b.scale.max()) / output.scale).clamp(max=36)
     first, second = (multiplier(source.scale / output.scale, shift) for source in (a, b))
 
     def run(x: Tensor, index: Tensor, updates: Tensor) -> Tensor:

@@ -38,30 +38,36 @@ class Accumulator:
         self.limit = 2.0 ** (site.accumulator_bits - 1)
         self.may_overflow = math.ldexp(depth, a.bits + b.bits) + float(self.bias.abs().max()) >= self.limit
         self.dtype = torch.float32 if site.result is None else site.result.dtype
-        self._requantize = None if site.result is None else requantizer(self.scale, site.result)
+        self._result = site.result
 
-    def finish(self, sums: Tensor, out: Tensor | None = None) -> Tensor:
-        """Overwrites the float64 sums, which include the bias."""
-        if self.may_overflow:
-            sums.clamp_(-self.limit, self.limit - 1)
-        if self._requantize is not None:
-            return self._requantize(sums, out)
-        return sums.mul_(self.scale).float() if out is None else out.copy_(sums.mul_(self.scale))
+    def finisher(self, correction: Tensor | int = 0) -> Callable[..., Tensor]:
+        """From float64 sums that lack the bias and `correction`, which it overwrites, to results."""
+        offset = self.bias + correction
+        if self._result is not None and not self.may_overflow:
+            return requantizer(self.scale, self._result, offset)
+        requantize = None if self._result is None else requantizer(self.scale, self._result)
+
+        def finish(sums: Tensor, out: Tensor | None = None) -> Tensor:
+            sums.add_(offset).clamp_(-self.limit, self.limit - 1)
+            if requantize is not None:
+                return requantize(sums, out)
+            return sums.mul_(self.scale).float() if out is None else out.copy_(sums.mul_(self.scale))
+
+        return finish
 
 
 def _linear(site: Site, weights: Tensor, accumulator: Accumulator) -> Callable[[Tensor], Tensor]:
     """From rows [M, K] to finished results [M, N], for weights [N, K]."""
     source, columns = site.formats[0], len(weights)
-    product = Product(
-        weights, site.formats[1].zero.flatten(), source.bits, int(source.zero), accumulator.bias
-    )
+    product = Product(weights, site.formats[1].zero.flatten(), source.bits, int(source.zero))
+    finish = accumulator.finisher(product.correction)
 
     def run(rows: Tensor) -> Tensor:
         result = torch.empty(len(rows), columns, dtype=accumulator.dtype)
         for block in spans(len(rows), columns, FEWEST_ROWS):
             sums, out = product.partial_sums(rows[block]), result[block]
             for span in spans(len(out), columns):
-                accumulator.finish(product.total(sums, span), out[span])
+                finish(product.total(sums, span), out[span])
         return result
 
     return run
@@ -69,12 +75,12 @@ def _linear(site: Site, weights: Tensor, accumulator: Accumulator) -> Callable[[
 
 def _in_float64(site: Site, accumulator: Accumulator, multiply: Callable[..., Tensor], axis: int) -> Kernel:
     """For products of any form. Exact below 2**21 terms, since each term is below 2**32."""
-    a, b = site.formats[0], site.formats[1]
+    a, b, finish = site.formats[0], site.formats[1], accumulator.finisher()
 
     def run(x: Tensor, y: Tensor, *_: Tensor) -> Tensor:
         sums = multiply(site.attrs, a.centered(x), b.centered(y))
         last = torch.atleast_1d(sums).movedim(axis, -1)
-        return accumulator.finish(last.add_(accumulator.bias)).movedim(-1, axis).reshape(sums.shape)
+        return finish(last).movedim(-1, axis).reshape(sums.shape)
 
     return run
 
@@ -171,14 +177,14 @@ def _batched(site: Site, accumulator: Accumulator, depth: int) -> Kernel:
     """Two stacks of matrices, a few rows or a few matrices at a time."""
     a, b, (*stack, rows, columns) = site.formats[0], site.formats[1], shape(site.node.outputs[0])
     carrier = torch.float32 if is_exact_in_float32(depth, a, b) else torch.float64
-    width = max(columns, depth)
+    width, finish = max(columns, depth), accumulator.finisher()
 
     def run(x: Tensor, y: Tensor) -> Tensor:
         x = x.expand(*stack, -1, -1).reshape(-1, rows, depth)
         y = b.centered(y, carrier).expand(*stack, -1, -1).reshape(-1, depth, columns)
         result = torch.empty(len(x), rows, columns, dtype=accumulator.dtype)
         for part in itertools.product(spans(len(x), rows * width), spans(rows, width, FEWEST_ROWS)):
-            accumulator.finish((a.centered(x[part], carrier) @ y[part[0]]).double(), result[part])
+            finish((a.centered(x[part], carrier) @ y[part[0]]).double(), result[part])
         return result.view(*stack, rows, columns)
 
     return run

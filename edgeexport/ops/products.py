@@ -55,36 +55,43 @@ def _bytes_times(weights: Tensor) -> Callable[[Tensor], Tensor]:
 
 
 class Product:
-    """`(x - x_zero) @ (weights - weight_zero).T + bias` for x [M, K] and weights [N, K], without rounding.
+    """`(x - x_zero) @ (weights - weight_zero).T` for x [M, K] and weights [N, K], without rounding.
 
-    The result comes in two steps, so that the second can work on pieces that fit the cache.
+    It is `total(partial_sums(x)) + correction`: in two steps, so that the second can work on pieces that
+    fit the cache, and with a constant left over that can join the bias.
     """
 
-    def __init__(self, weights: Tensor, weight_zero: Tensor, x_bits: int, x_zero: int, bias: Tensor) -> None:
+    def __init__(self, weights: Tensor, weight_zero: Tensor, x_bits: int, x_zero: int) -> None:
         planes = _planes(weights)
-        self._multiplies = [(weight, _bytes_times(plane)) for weight, plane in planes]
         # What each operand exceeds the sum of its planes by, once centered.
         x_rest = (128 if x_bits == 16 else 0) - x_zero
-        self._weight_rest = (128 if len(planes) == 2 else 0) - weight_zero
-        self._needs_row_sums = bool(self._weight_rest.any())
-        self._x_zero = x_zero
-        self._offset = bias
-        if x_rest:
-            self._offset = bias + x_rest * sum(weight * _row_sums(plane) for weight, plane in planes)
+        weight_rest = (128 if len(planes) == 2 else 0) - weight_zero
+        self.correction = x_rest * sum(weight * _row_sums(p) for weight, p in planes) if x_rest else 0
+        self._weight_rest = weight_rest if weight_rest.any() else None
+        if self._weight_rest is not None:
+            self.correction = self.correction - x_zero * weights.shape[1] * weight_rest
+        self._multiplies = [(weight, _bytes_times(plane)) for weight, plane in planes]
+        # An int16 times a row of weights is at most 2**15 + 128 times the row's absolute sum.
+        self._joins = x_bits == 16 and all(_row_sums(p.short().abs()).max() < 65000 for _, p in planes)
 
-    def partial_sums(self, x: Tensor) -> list[tuple[int, Tensor]]:
-        sums = [(a * b, multiply(plane)) for a, plane in _planes(x) for b, multiply in self._multiplies]
-        if self._needs_row_sums:
-            sums.append((1, (_row_sums(x) - self._x_zero * x.shape[1])[:, None] * self._weight_rest))
-        return sums
+    def partial_sums(self, x: Tensor) -> tuple[list[tuple[int, Tensor]], Tensor | None]:
+        """The planes' products with their weights, and the rows' own sums where those are needed."""
+        sums, planes = [], _planes(x)
+        for weight, multiply in self._multiplies:
+            parts = [(weight * factor, multiply(plane)) for factor, plane in planes]
+            if self._joins and parts[0][1].dtype == torch.int32:
+                parts = [(weight, parts[1][1].add_(parts[0][1], alpha=256))]
+            sums += parts
+        return sums, None if self._weight_rest is None else _row_sums(x)[:, None]
 
-    def total(self, sums: list[tuple[int, Tensor]], rows: slice) -> Tensor:
-        """These rows of the result, in float64."""
-        (weight, first), *others = sums
-        total = first[rows].double()
-        torch.add(self._offset, total, alpha=weight, out=total)
+    def total(self, partial: tuple[list[tuple[int, Tensor]], Tensor | None], rows: slice) -> Tensor:
+        """These rows, in float64."""
+        (*others, (_, last)), row_sums = partial  # the last is that of the lowest bytes
+        total = last[rows].double()
         for weight, part in others:
             total.add_(part[rows].double(), alpha=weight)
+        if row_sums is not None and self._weight_rest is not None:
+            total.addcmul_(row_sums[rows], self._weight_rest)
         return total
 
 

@@ -106,7 +106,7 @@ def matrix(call):
 
 def add(call):
     """Also a scatter that adds."""
-    bits = shift(max(call.ratio(i) for i in call.scales))
+    bits = min(shift(max(call.ratio(i) for i in call.scales)), 36)
     terms = [x * fixed(call.ratio(i), bits) if i in call.scales else x for i, x in enumerate(call.inputs)]
     return call.reference(*terms)
 

@@ -147,8 +147,7 @@ def test_files_of_onnx_runtimes_quantizer_run(opset, options, extras, tmp_path):
         tmp_path / "float.onnx", tmp_path / "qdq.onnx", _Reader(), extra_options=extras, **options
     )
     in_float = _assert_runs_as_written(ir.load(tmp_path / "qdq.onnx"), decibels=35)
-    # That quantizer leaves moves in float when they follow an op that it does not know.
-    assert in_float == ["Conv"] * ("nodes_to_exclude" in options) + ["LRN", "MaxPool", "Reshape"]
+    assert in_float == ["Conv"] * ("nodes_to_exclude" in options) + ["LRN"]
 
 
 def _pair(source, result, scale):

@@ -70,19 +70,29 @@ def test_kernel_follows_its_rule(name, bits, signed, stored, weights, seed):
 
 
 @settings(seeded, max_examples=200)
-@given(st.integers(-(2**17), 2**17), st.integers(-3, 3), st.integers(-34, 4), st.floats(1, 2), any_type)
-def test_requantization_is_exact_next_to_ties(steps, nudge, exponent, mantissa, dtype):
-    ratio, encoding = mantissa * 2.0**exponent, Encoding(np.float32(1), dtype(3))
+@given(
+    st.integers(-(2**17), 2**17),
+    st.integers(-3, 3),
+    st.integers(-34, 4),
+    st.floats(1, 2),
+    any_type,
+    st.integers(-(2**31), 2**31),
+)
+def test_requantization_is_exact_next_to_ties(steps, nudge, exponent, mantissa, dtype, bias):
+    ratio, encoding = mantissa * 2.0**exponent, Encoding(np.float32(1), dtype(bias % 5))
     accumulator = round((steps + Fraction(1, 2)) / rules.fixed(Fraction(ratio)).item()) + nudge
     output = Format.of(encoding, 0)
     scale, sums = (torch.tensor(x, dtype=torch.float64) for x in (ratio, accumulator))
     levels = round(rules.requantize(accumulator, Fraction(ratio), encoding.bits).item())
-    assert requantizer(scale, output)(sums) == np.clip(levels + int(output.zero), output.low, output.high)
+    offset = torch.tensor(float(bias), dtype=torch.float64)
+    assert requantizer(scale, output, offset)(sums - offset) == np.clip(
+        levels + int(output.zero), output.low, output.high
+    )
 
 
 @pytest.mark.parametrize("byte_instructions", [False, True])
 @settings(seeded, max_examples=40)
-@given(st.sampled_from([1, 2, 33, 1024, 1025, 5000]), st.integers(1, 40), st.data())
+@given(st.sampled_from([1, 2, 33, 507, 512, 1024, 1025, 5000]), st.integers(1, 40), st.data())
 def test_products_are_exact_on_any_processor(byte_instructions, depth, rows, data):
     rng = np.random.default_rng(data.draw(st.integers(0, 2**32)))
     operands = []
@@ -94,10 +104,10 @@ def test_products_are_exact_on_any_processor(byte_instructions, depth, rows, dat
     available = byte_instructions and products.has_byte_instructions()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(products, "has_byte_instructions", lambda: available)
-        zero, bias = torch.tensor([[weight_zero], [7]], dtype=torch.float64)
-        product = products.Product(torch.tensor(weights), zero, 8 * x.itemsize, x_zero, bias)
-    found = product.total(product.partial_sums(torch.tensor(x)), slice(None))
-    expected = (x.astype(np.int64) - x_zero) @ (weights.astype(np.int64) - weight_zero).T + 7
+        zero = torch.tensor([weight_zero], dtype=torch.float64)
+        product = products.Product(torch.tensor(weights), zero, 8 * x.itemsize, x_zero)
+    found = product.total(product.partial_sums(torch.tensor(x)), slice(None)) + product.correction
+    expected = (x.astype(np.int64) - x_zero) @ (weights.astype(np.int64) - weight_zero).T
     np.testing.assert_array_equal(found.long(), expected)
 
 
