@@ -10,7 +10,8 @@ import onnx_ir as ir
 
 from edgeexport.graph import GRID, constant, is_float, operand, shape
 from edgeexport.rewrite.draft import Draft
-from edgeexport.rewrite.gathers import LONGEST_AXIS, compact
+from edgeexport.rewrite.elements import compact
+from edgeexport.rewrite.gathers import LONGEST_AXIS
 from edgeexport.rewrite.layout import inverse
 from edgeexport.rewrite.match import attribute, axis_of, clip_bounds, known, made_by, reduced_axes
 from edgeexport.rewrite.rule import Decline, Replacement, Stage, rule

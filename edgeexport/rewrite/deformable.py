@@ -13,16 +13,15 @@ import onnx_ir as ir
 
 from edgeexport.graph import constant, is_constant, operand, optional, shape, size
 from edgeexport.rewrite.draft import Draft
-from edgeexport.rewrite.gathers import compact
+from edgeexport.rewrite.elements import compact, followed, numbered, sources_of
 from edgeexport.rewrite.layers import Layer
+from edgeexport.rewrite.layout import view_source
 from edgeexport.rewrite.match import (
-    attribute,
     axis_of,
     either_way,
     integers,
     made_by,
     made_for_one,
-    slice_ranges,
 )
 from edgeexport.rewrite.rule import Decline, Replacement, Stage, rule
 
@@ -46,32 +45,6 @@ class Term:
     variables: tuple[Elements, ...] = ()
 
 
-def _numbered(value: ir.Value) -> np.ndarray:
-    return np.arange(size(value), dtype=np.int32).reshape(shape(value))
-
-
-def _sources(node: ir.Node, position: int, index: np.ndarray) -> np.ndarray | None:
-    """Which elements of an input the elements `index` of the result come from, if that is fixed."""
-    x, result = operand(node, position), node.outputs[0]
-    if node.op_type == "Transpose":
-        moved = _numbered(x).transpose(attribute(node, "perm"))
-    elif node.op_type == "Slice" and (ranges := slice_ranges(node)) is not None:
-        moved = _numbered(x)[tuple(slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in ranges)]
-    elif node.op_type == "Gather" and (table := constant(node.inputs[1])) is not None:
-        moved = _numbered(x).take(table, axis_of(node))
-    elif node.op_type == "Tile" and (repeats := integers(node, 1)) is not None:
-        moved = np.tile(_numbered(x), repeats)
-    elif node.op_type not in ("Reshape", "Expand", "Add", "Sub", "Mul"):
-        return None
-    elif size(x) == size(result):
-        return index
-    elif size(x) == 1:
-        return np.zeros((1,) * index.ndim, index.dtype)
-    else:
-        moved = np.broadcast_to(_numbered(x), shape(result))
-    return compact(moved.reshape(-1)[index])
-
-
 def _polynomial(value: ir.Value, index: np.ndarray, grid: ir.Value, depth: int = 0) -> list[Term]:
     """The elements `index` of `value` as a sum of terms."""
     if (array := constant(value)) is not None:
@@ -86,7 +59,7 @@ def _polynomial(value: ir.Value, index: np.ndarray, grid: ir.Value, depth: int =
         depth += MAX_DEPTH // MAX_TERMS  # so that the search forks only a few times
     sides = []
     for position in range(1 + is_arithmetic):
-        if (sources := _sources(node, position, index)) is None:
+        if (sources := sources_of(node, position, index)) is None:
             return itself
         sides.append(_polynomial(operand(node, position), sources, grid, depth + 1))
     if node.op_type == "Mul":
@@ -135,7 +108,7 @@ def fold_grid_factors(node: ir.Node, b: Draft) -> Replacement:
     grid = operand(node, 1)
     if len(shape(grid)) != 4 or is_constant(grid) or not size(grid):
         return None
-    terms = _polynomial(grid, _numbered(grid), grid)
+    terms = _polynomial(grid, numbered(grid), grid)
     linear = [(t, v) for t in terms for v in t.variables if Layer.of(made_by(v.value, "Gemm"))]
     linear = [(t, v) for t, v in linear if v.index.shape == shape(grid)]
     if len(linear) != 1:
@@ -235,4 +208,34 @@ def concatenate_levels(node: ir.Node, b: Draft) -> Replacement:
     return b.concat([b.reshape(piece, (*dims[:-1], -1)) for piece in pieces], len(dims) - 1)
 
 
-RULES = (fold_grid_factors, sum_by_level, concatenate_levels)
+@rule("maps(Linear(tokens(x))) = Conv1x1(x)", "GridSample", stage=Stage.TUNE, must_pay=True)
+def project_maps(node: ir.Node, b: Draft) -> Replacement:
+    """Values are projected as tokens and sampled as maps, which copies them twice for every layer."""
+    maps = projected = operand(node, 0)
+    while move := made_by(projected, "Reshape", "Transpose", "Slice"):
+        projected = operand(move, 0)
+    layer = Layer.of(made_by(projected, "Gemm"))
+    if layer is None:
+        return None
+    tokens, (filters, depth), cells = operand(layer.node, 0), layer.weight.shape, math.prod(shape(maps)[2:])
+    source, views = view_source(tokens)
+    was_maps = made_by(source, "Concat") or any(view.op_type == "Transpose" for view in views)
+    if not was_maps or size(maps) % (filters * cells):
+        return None
+    source, index = followed(maps, numbered(maps).reshape(-1, filters, cells))
+    rows, columns = (compact(array) for array in np.divmod(index, filters))
+    if source is not projected or rows.shape[1] > 1 or columns.shape != (1, filters, 1):
+        return None
+    features, index = followed(tokens, rows * depth + np.arange(depth)[:, None])
+    if index.size * filters != size(maps) * depth or not np.array_equal(
+        index.ravel(), np.arange(size(features))
+    ):
+        return None
+    biases = [] if layer.bias is None else [layer.bias[columns.ravel()]]
+    weight = layer.weight[columns.ravel(), :, None, None]
+    result = b.Conv(b.reshape(features, (-1, depth, 1, cells)), weight, *biases, pads=[0] * 4)
+    b.nodes[-1].metadata_props.update(layer.node.metadata_props)
+    return {maps: b.reshape(result, shape(maps))}
+
+
+RULES = (fold_grid_factors, sum_by_level, concatenate_levels, project_maps)

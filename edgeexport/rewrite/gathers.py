@@ -13,6 +13,7 @@ import onnx_ir as ir
 from edgeexport.graph import GRID, constant, is_constant, is_float, operand, shape, size
 from edgeexport.npu.latency import node_ms
 from edgeexport.rewrite.draft import Draft
+from edgeexport.rewrite.elements import compact
 from edgeexport.rewrite.layers import ACTIVATIONS, Layer
 from edgeexport.rewrite.layout import inverse, permutation
 from edgeexport.rewrite.match import attribute, axis_of, made_by, made_for_one, read_by
@@ -40,15 +41,6 @@ def without_repeats(b: Draft, index: ir.Value) -> ir.Value:
         if all(short in (1, full) for short, full in zip(inner_dims, dims, strict=True)):
             return b.reshape(inner, inner_dims)
     return index
-
-
-def compact(array: np.ndarray) -> np.ndarray:
-    """The smallest array of the same rank that broadcasts to `array`."""
-    for axis in range(array.ndim):
-        first = array[(slice(None),) * axis + (slice(1),)]
-        if (array == first).all():
-            array = first
-    return array
 
 
 def _from_the_front(b: Draft, index: ir.Value, lengths: int | Sequence[int]) -> ir.Value:
@@ -209,4 +201,26 @@ def select_first(node: ir.Node, b: Draft) -> Replacement:
     return b.reshape(result, shape(node.outputs[0])) if any(n.op_type == "Gemm" for n in b.nodes) else None
 
 
-RULES = (gather_rows, select_first, gather_by_sampling)
+@rule(
+    "nearest GridSample at constant points = the same at their cells' centres", "GridSample", stage=Stage.TUNE
+)
+def centre_grid(node: ir.Node, b: Draft) -> Replacement:
+    """A point near the edge of its cell would be rounded into the next."""
+    x, dims = operand(node, 0), shape(node.inputs[0])
+    if attribute(node, "mode") != "nearest" or not is_constant(node.inputs[1]) or GRID in node.metadata_props:
+        return None
+    cells = math.prod(dims[2:])
+    if b.target.refusal(node) or cells >= 1 << 24:  # beyond that, float32 cannot number the cells
+        return None
+    numbers = np.broadcast_to(np.arange(1.0, cells + 1).reshape(dims[2:]), (dims[0], 1, *dims[2:]))
+    found = constant(b.copy(node, numbers, node.inputs[1]))  # 0 outside the map
+    if found is None:
+        return None
+    maps = b.reshape(x, (*dims[:2], cells))
+    if not found.all():
+        maps = b.Pad(maps, [0, 0, 0, 0, 0, 1])
+    index = b.constant((found.astype(np.int64) - 1) % (cells + 1))
+    return b.reshape(_look_up(b, maps, index), shape(node.outputs[0]))
+
+
+RULES = (gather_rows, select_first, gather_by_sampling, centre_grid)

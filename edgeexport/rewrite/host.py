@@ -137,3 +137,9 @@ def decoding(engine: Engine) -> None:
                 "host_decoding",
                 "it follows host work and is not worth another trip to the NPU",
             )
+
+
+def refusals(engine: Engine) -> None:
+    """Mark what the target cannot run as well, so that the file alone tells where each node runs."""
+    for node, reason in place(engine.graph, engine.target).items():
+        node.metadata_props[HOST] = reason

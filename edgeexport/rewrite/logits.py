@@ -5,13 +5,13 @@ Elsewhere the logit is only ever added to and squashed again, which needs no log
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from edgeexport.graph import constant, is_constant, operand, shape
+from edgeexport.graph import constant, is_float, operand, shape
 from edgeexport.rewrite.draft import Draft
 from edgeexport.rewrite.match import clip_bounds, either_way, known, made_by, scalar
 from edgeexport.rewrite.rule import Decline, Replacement, Stage, rule
@@ -23,7 +23,7 @@ MAX_DEPTH = 12  # of the search back from a node; the bound keeps the time linea
 # In float32, 1 - p is only good to 1% at the clamp, so the source's own logit is that noisy there.
 TOLERANCE = 5e-3
 SATURATED = 32.0  # beyond this a sigmoid is 0 or 1 to within 1e-14
-SENTINEL = 1e4
+SENTINEL = 1e8  # too coarse in float32 to be an ordinary term of a logit
 
 
 def _clamps(value: ir.Value) -> tuple[ir.Value, float, float]:
@@ -92,20 +92,23 @@ def _logit(value: ir.Value) -> Logit | None:
 
 
 def _rebuilt(
-    b: Draft, value: ir.Value, leaf: Callable[[ir.Value], ir.Value | None], depth: int = 0
+    b: Draft,
+    value: ir.Value,
+    leaf: Callable[[ir.Value], ir.Value | None],
+    enough: Callable[[Iterable[bool]], bool],
+    depth: int = 0,
 ) -> ir.Value | None:
-    """The moves and concatenations that lead to `value`, applied to what `leaf` makes of their sources."""
+    """The moves that lead to `value`, applied to what `leaf` makes of `all` or of `any` of their sources."""
     if (result := leaf(value)) is not None:
         return result
     node = made_by(value, "Concat", "Where", *MOVES)
     if node is None or depth > MAX_DEPTH:
         return None
-    inputs = list(node.inputs)
-    for position in {"Concat": range(len(inputs)), "Where": (1, 2)}.get(node.op_type, (0,)):
-        inputs[position] = _rebuilt(b, operand(node, position), leaf, depth + 1)
-        if inputs[position] is None:
-            return None
-    return b.copy(node, *inputs)
+    positions = {"Concat": range(len(node.inputs)), "Where": (1, 2)}.get(node.op_type, (0,))
+    new = {position: _rebuilt(b, operand(node, position), leaf, enough, depth + 1) for position in positions}
+    if not enough(x is not None for x in new.values()):
+        return None
+    return b.copy(node, *(new.get(position) or x for position, x in enumerate(node.inputs)))
 
 
 @rule(
@@ -129,7 +132,7 @@ def carry_logit(node: ir.Node, b: Draft) -> Replacement:
             return b.constant(logit.of(array.astype(np.float64)), like=p)
         return sigmoid.inputs[0] if (sigmoid := made_by(p, "Sigmoid")) else None
 
-    z = _rebuilt(b, logit.p, source)
+    z = _rebuilt(b, logit.p, source, all)
     if z is None:
         raise Decline("its argument is not a sigmoid's result")
     limits = [None if np.isinf(limit) else float(limit) for limit in logit.of(np.array([0.0, 1.0]))]
@@ -220,18 +223,18 @@ def bound_sentinels(node: ir.Node, b: Draft) -> Replacement:
         return None
 
     def bounded(value: ir.Value) -> ir.Value | None:
-        if (array := constant(value)) is not None and np.abs(array).max(initial=0) >= SENTINEL:
-            return b.exactly(np.where(np.abs(array) < SENTINEL, array, np.sign(array) * SATURATED))
-        add = made_by(value, "Add")
-        for x, table in either_way(add) if add else ():
-            source = table
-            while move := made_by(source, *MOVES):
-                source = operand(move, 0)
-            if is_constant(source) and (smaller := _rebuilt(b, table, bounded)) is not None:
-                return b.Add(x, smaller)
-        return None
+        array = constant(value)
+        if array is None or not np.abs(array).max(initial=0) >= SENTINEL:
+            return None
+        return b.constant(np.where(np.abs(array) < SENTINEL, array, np.sign(array) * SATURATED), like=value)
 
-    z = _rebuilt(b, operand(node, 0), bounded)
+    def bounded_sum(value: ir.Value) -> ir.Value | None:
+        for x, table in either_way(add) if (add := made_by(value, "Add")) else ():
+            if (smaller := _rebuilt(b, table, bounded, any)) is not None:
+                return b.Add(x, smaller)
+        return bounded(value)
+
+    z = _rebuilt(b, operand(node, 0), bounded_sum, any) if is_float(node.inputs[0]) else None
     return None if z is None else b.copy(node, z, *node.inputs[1:])
 
 

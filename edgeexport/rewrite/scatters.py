@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from edgeexport.graph import operand, shape, size
 from edgeexport.rewrite.draft import Draft
-from edgeexport.rewrite.gathers import compact
+from edgeexport.rewrite.elements import compact
 from edgeexport.rewrite.layout import inverse
 from edgeexport.rewrite.match import attribute, axis_of, known, scalar
 from edgeexport.rewrite.rule import Decline, Replacement, rule

@@ -1,7 +1,8 @@
+import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from edgeexport.rewrite.deformable import concatenate_levels, fold_grid_factors, sum_by_level
+from edgeexport.rewrite.deformable import concatenate_levels, fold_grid_factors, project_maps, sum_by_level
 from tests.geometry.attention import CHANNELS, attend, locate
 from tests.geometry.support import highest_rank, host_ops, seeded
 from tests.rewrite.helpers import TARGETS, assert_fires, assert_refuses, build, ops, rewritten, weights
@@ -84,3 +85,23 @@ def test_interleaved_levels_are_no_concatenation():
     model = build(interleave, x=(2, 2, 3, 4, 1), y=(2, 2, 3, 4, 1))
     assert_refuses(sum_by_level, model)
     assert_refuses(concatenate_levels, model)
+
+
+def projected_levels(batch, straddle=0):
+    def layer(b, fine, coarse, grid):
+        tokens = [b.Transpose(b.reshape(x, (batch, 64, -1)), perm=[0, 2, 1]) for x in (fine, coarse)]
+        value = b.Add(b.MatMul(b.Concat(*tokens, axis=1), weights(64, 32)), weights(32))
+        levels = [(b.slice(value, 1, straddle, 1024 + straddle), 32), (b.slice(value, 1, 1024, 1280), 16)]
+        maps = [b.reshape(b.Transpose(x, perm=[0, 2, 1]), (batch * 4, 8, side, side)) for x, side in levels]
+        return [b.GridSample(x, grid) for x in maps[: 1 if straddle else 2]]
+
+    return build(layer, fine=(batch, 64, 32, 32), coarse=(batch, 64, 16, 16), grid=(batch * 4, 1, 9, 2))
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_values_are_projected_as_the_maps_that_they_were(batch):
+    assert set(ops(assert_fires(project_maps, projected_levels(batch)))) == {"Reshape", "Conv", "GridSample"}
+
+
+def test_a_level_made_of_two_maps_stays_tokens():
+    assert_refuses(project_maps, projected_levels(1, straddle=5))

@@ -4,9 +4,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edgeexport.graph import shape
-from edgeexport.rewrite.gathers import LONGEST_AXIS, gather_by_sampling, gather_rows, select_first
+from edgeexport.rewrite.gathers import (
+    LONGEST_AXIS,
+    centre_grid,
+    gather_by_sampling,
+    gather_rows,
+    select_first,
+)
 from tests.geometry.support import host_ops, run_with_int16_grids, seeded
-from tests.rewrite.helpers import assert_fires, assert_refuses, build, ops, rewritten, weights, without
+from tests.rewrite.helpers import assert_fires, assert_refuses, build, ops, rewritten, run, weights, without
 
 GATHERS = ("Gather", "GatherElements", "GatherND")
 NO_GATHERS = without(*GATHERS)
@@ -66,6 +72,19 @@ def test_every_cell_is_read_exactly_with_an_int16_grid(cells, computed):
     (sampler,) = (node for node in result.graph if node.op_type == "GridSample")
     assert max(shape(sampler.inputs[0])[2:]) <= LONGEST_AXIS
     assert (run_with_int16_grids(result, feeds)[0] == index).all()
+
+
+@pytest.mark.parametrize("corners", [0, 1])
+def test_a_constant_grid_moves_to_the_centres_of_its_cells(corners):
+    feeds = {"x": np.arange(1, 40_001, dtype=np.float32).reshape(1, 1, 200, 200)}
+    grid = weights(1, 200, 200, 2) / 2  # some points lie outside
+    model = build(lambda b, x: b.GridSample(x, grid, mode="nearest", align_corners=corners), **feeds)
+    result = assert_fires(centre_grid, model, feeds=feeds, tolerance=0)
+    assert (run_with_int16_grids(result, feeds)[0] == run(model, feeds)[0]).all()
+
+
+def test_an_interpolating_grid_stays_where_it_is():
+    assert_refuses(centre_grid, build(lambda b, x: b.GridSample(x, weights(1, 8, 16, 2)), x=(1, 2, 5, 5)))
 
 
 def test_the_grid_of_computed_indices_is_made_in_float():

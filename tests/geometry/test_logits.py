@@ -129,6 +129,14 @@ def test_infinite_anchors_become_merely_saturated(sentinel):
     assert max(np.abs(constant(x)).max() for x in result.graph.initializers.values()) == 32
 
 
+def test_a_computed_mask_of_infinities_becomes_finite():
+    def masked(b, d, x):
+        return b.Sigmoid(b.Add(d, b.Where(b.Less(x, 0.0), np.inf, weights(8, 4))))
+
+    result = assert_fires(bound_sentinels, build(masked, d=(8, 4), x=(8, 1)))
+    assert all(np.isfinite(constant(x)).all() for x in result.graph.initializers.values())
+
+
 def test_an_output_keeps_its_infinities_on_the_host():
     result = assert_refuses(bound_sentinels, build(lambda b, d: proposals(b, b.Tanh(d), np.inf), d=(8, 4)))
     assert host_ops(result) == ["Add", "Gather"]

@@ -106,7 +106,8 @@ def test_layers_after_a_selection_do():
         best = b.multiple("TopK", 2, b.ReduceMax(x, [1], keepdims=0), [5])[1]
         return b.MatMul(b.Gather(x, best), weights(8, 8))
 
-    assert host_ops(rewritten(build(refine, x=(20, 8))).model) == ["TopK"]
+    result = rewritten(build(refine, x=(20, 8))).model
+    assert host_ops(result) == ["TopK"] and units(result) == ["npu", "host", "npu"]
 
 
 def quantized(source, recipe):
