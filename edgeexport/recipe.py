@@ -59,6 +59,7 @@ class OutputSpec(Section):
             "class_ids",
             "boxes_cxcywh",
             "boxes_xyxy",
+            "boxes_3d",
             "state",
             "track_ids",
         ]

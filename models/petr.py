@@ -143,6 +143,9 @@ class PETR(nn.Module):
 def seed_petr(model: PETR) -> PETR:
     """Give the model seeded weights, for pixels with their mean removed but not scaled."""
     seeded.redraw(model)
+    for module in model.modules():
+        if isinstance(module, DecoderLayer):  # else the brightness of a scene decides all scores at once
+            module.cross_attn.out_proj.weight.data *= seeded.BRANCH_GAIN
     scales = {
         module.conv_offset: (0.0, 0.5) for module in model.modules() if isinstance(module, DeformableConv)
     }

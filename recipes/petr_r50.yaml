@@ -8,6 +8,9 @@ inputs:
     image: {color: bgr, resize: stretch, mean: [0.406, 0.456, 0.485], std: [0.00392156862745098]}
   lidar2img: {shape: [6, 4, 4]}
 rig: [lidar2img]
-outputs: [boxes, scores, labels]
+outputs:
+  boxes: {kind: boxes_3d}
+  scores: {kind: class_scores}
+  labels: {kind: class_ids}
 target: j6m
 precision: auto

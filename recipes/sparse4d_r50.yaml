@@ -23,9 +23,9 @@ state:
   last_pose: inputs.pose
   last_timestamp: inputs.timestamp
 outputs:
-  boxes:
-  scores:
-  labels:
+  boxes: {kind: boxes_3d}
+  scores: {kind: class_scores}
+  labels: {kind: class_ids}
   ids: {kind: track_ids}
 target: j6m
 precision: auto

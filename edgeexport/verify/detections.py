@@ -104,10 +104,11 @@ def find_heads(
             continue
         geometry = GEOMETRIES[spec.kind]
         rows = shapes[name][: -geometry.trailing_axes]
-        if not rows or (spec.kind.startswith("boxes_") and shapes[name][-1] != 4):
+        if not rows or shapes[name][-1] not in geometry.columns:
+            columns = " to ".join(map(str, sorted({geometry.columns[0], geometry.columns[-1]})))
             raise UserError(
-                f"Output '{name}' is declared as {spec.kind}, which needs shape [..., rows, 4], but it is "
-                f"{list(shapes[name])}. Declare it as kind: tensor."
+                f"Output '{name}' is declared as {spec.kind}, which needs shape [..., rows, {columns}], but "
+                f"it is {list(shapes[name])}. Declare it as kind: tensor."
             )
         fitting = [other for other in free if rows in (shapes[other], shapes[other][:-1])]
         scores = next((x for x in fitting if free[x].kind in ("class_logits", "class_scores")), None)

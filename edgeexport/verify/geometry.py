@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+SIZE_FACTOR = 1.5  # by which a side of a 3D box may be off in a match
+
 
 @dataclass(frozen=True)
 class Geometry:
@@ -15,6 +17,7 @@ class Geometry:
     thresholds: np.ndarray  # the similarities that count as a match; AP is the mean over them
     tolerance: Callable[[torch.Tensor], torch.Tensor]  # each coordinate's error that costs about 4 AP
     valid: Callable[[np.ndarray], np.ndarray]  # which of [N, D] are objects at all
+    columns: range = range(4, 5)  # the lengths that the output's last axis may have
 
 
 def _corners(boxes: torch.Tensor) -> torch.Tensor:
@@ -47,4 +50,34 @@ def _boxes(coordinates: Callable[[torch.Tensor], torch.Tensor]) -> Geometry:
     )
 
 
-GEOMETRIES = {"boxes_cxcywh": _boxes(_corners), "boxes_xyxy": _boxes(lambda boxes: boxes)}
+def _nearness(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Minus the distance of the centres on the ground. Centres alone would pass boxes of any size."""
+    distance = np.linalg.norm(a[:, None, :2] - b[:, :2], axis=-1)
+    alike = (np.maximum(a[:, None, 3:6] / b[:, 3:6], b[:, 3:6] / a[:, None, 3:6]) < SIZE_FACTOR).all(-1)
+    return np.where(alike, -distance, -np.inf)
+
+
+def _solid_tolerance(boxes: torch.Tensor) -> torch.Tensor:
+    """0.35 m on the ground makes one box in six miss the strictest threshold. The rest is in proportion."""
+    tolerance = torch.ones_like(boxes)  # of the heading in radians, and of velocities in m/s
+    tolerance[..., :3] = 0.35
+    tolerance[..., 3:6] = 0.2 * boxes[..., 3:6].abs() + 1e-3
+    return tolerance
+
+
+# (x, y, z of the centre, length, width, height, heading, and any more), in metres; nuScenes' thresholds.
+_SOLIDS = Geometry(
+    trailing_axes=1,
+    coordinates=lambda boxes: boxes,
+    similarity=_nearness,
+    thresholds=-np.array([0.5, 1.0, 2.0, 4.0]),
+    tolerance=_solid_tolerance,
+    valid=lambda boxes: (boxes[:, 3:6] > 0).all(-1),
+    columns=range(7, 12),
+)
+
+GEOMETRIES = {
+    "boxes_cxcywh": _boxes(_corners),
+    "boxes_xyxy": _boxes(lambda boxes: boxes),
+    "boxes_3d": _SOLIDS,
+}
