@@ -17,6 +17,7 @@ from pydantic import (
 
 FORMAT = 1  # of recipe files; it rises when a key changes its meaning
 EARLIER_INPUT = "inputs."  # under `state`, marks what is an input of the previous frame and not an output
+DRIVE = "drive:"  # in place of a path to data, begins the name of a part of the synthetic drive
 DTYPES = ("float32", "float16", "float64", "uint8", "int8", "int16", "int32", "int64", "bool")
 
 
@@ -31,7 +32,7 @@ class Section(BaseModel):
 
 class ImageSpec(Section):
     color: Literal["rgb", "bgr", "grey"] = "rgb"
-    resize: Literal["stretch", "letterbox", "crop"] = "stretch"
+    resize: Literal["stretch", "letterbox", "crop", "bottom", "pad"] = "stretch"
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)  # of pixels scaled to [0, 1]
     std: tuple[PositiveFloat, ...] = (0.229, 0.224, 0.225)
     uint8: bool = False  # the bundle takes raw pixels, and the first layer normalizes them
@@ -41,6 +42,7 @@ class InputSpec(Section):
     shape: tuple[PositiveInt, ...] | None = None
     dtype: str = "float32"
     image: ImageSpec | None = None
+    optional: bool = False  # zeros stand in where the data lacks it
 
     @field_validator("dtype")
     @classmethod
@@ -60,12 +62,16 @@ class OutputSpec(Section):
             "boxes_cxcywh",
             "boxes_xyxy",
             "boxes_3d",
+            "polylines",
             "state",
             "track_ids",
         ]
         | None
     ) = None
     background: Literal["first", "last", "none"] = "none"  # with a background class softmax, else sigmoid
+    # Of 3D boxes and polylines: by default the ego frame if the model takes `ego2img`, else the lidar's.
+    frame: Literal["lidar", "ego"] | None = None
+    classes: tuple[str, ...] | None = None  # their classes' names, where not in nuScenes' usual order
 
 
 class Accuracy(Section):

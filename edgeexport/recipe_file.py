@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from edgeexport.errors import UserError, suggest
-from edgeexport.recipe import InputSpec, OutputSpec, Override, Recipe
+from edgeexport.recipe import DRIVE, InputSpec, OutputSpec, Override, Recipe
 from edgeexport.settings import explain, parse_yaml, read_yaml, write_yaml
 
 MODEL_SUFFIXES = (".onnx", ".pt2")
@@ -137,7 +137,7 @@ def _map_paths(document: dict[str, Any], change: Callable[[str], str]) -> dict[s
         "model": code,
         "weights": path,
         "target": target,
-        "calibration": each(path, only="data"),
+        "calibration": each(lambda text: text if str(text).startswith(DRIVE) else path(text), only="data"),
         "rig": each(path),
         "swaps": each(code),
     }

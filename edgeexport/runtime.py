@@ -1,6 +1,7 @@
 """Inference with a bundle, on the emulated NPU."""
 
 import os
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from edgeexport.bundle import Bundle
@@ -26,8 +27,8 @@ class Runtime:
         self.emulator = Emulator(self.bundle.program(), load_target(self.bundle.recipe.target))
         self._loader = self.bundle.loader()
         self._state = State(self.bundle.recipe)
-        for caveat in self.bundle.recipe.caveats:
-            note(caveat)
+        self._said: set[str] = set()
+        self.say(self.bundle.recipe.caveats)
 
     @property
     def state(self) -> Arrays:
@@ -43,11 +44,20 @@ class Runtime:
         """Forget the state, so that the next frame starts a sequence."""
         self._state = State(self.bundle.recipe)
 
+    def say(self, notes: Iterable[str]) -> None:
+        """Print what the results must not be read without, each note once."""
+        for text in notes:
+            if text not in self._said:
+                self._said.add(text)
+                note(text)
+
     def run(self, sample: Any = None, /, **inputs: Any) -> Arrays:
-        """Run one sample: a file, a picture, an array or tensor, or several by input name or in order."""
+        """Run one sample: a file, a picture, a driving frame, an array or tensor, or several by name or in order."""
         recipe = self.bundle.recipe
         record = as_record(inputs if sample is None else sample, recipe.supplied(recipe.inputs), "The sample")
-        return self.step(self._loader.load(record).inputs)
+        loaded = self._loader.load(record)
+        self.say(loaded.notes)
+        return self.step(loaded.inputs)
 
     def step(self, inputs: Arrays, observe: Observer | None = None) -> Arrays:
         """Run a sample that is loaded already, from the state that the last one left."""

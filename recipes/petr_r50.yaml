@@ -5,7 +5,7 @@ inputs:
   images:
     shape: [6, 3, 512, 1408]
     # BGR pixels less (103.53, 116.28, 123.675), not divided by anything
-    image: {color: bgr, resize: stretch, mean: [0.406, 0.456, 0.485], std: [0.00392156862745098]}
+    image: {color: bgr, resize: bottom, mean: [0.406, 0.456, 0.485], std: [0.00392156862745098]}
   lidar2img: {shape: [6, 4, 4]}
 rig: [lidar2img]
 outputs:

@@ -4,7 +4,7 @@ seeded: true
 inputs:
   images:
     shape: [6, 3, 256, 704]
-    image: {color: rgb, resize: stretch, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
+    image: {color: rgb, resize: bottom, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
   lidar2img: {shape: [6, 4, 4]}
   pose: {shape: [4, 4], dtype: float64}
   timestamp: {shape: [], dtype: float64}

@@ -9,10 +9,11 @@ from typing import TypeVar
 import numpy as np
 from PIL import Image
 
-from edgeexport.data import images
+from edgeexport.data import driving, images
 from edgeexport.data.files import read_arrays
+from edgeexport.data.frame import Frame
 from edgeexport.data.inputs import Port, as_picture, by_input, describe, fits, input_names, settle_input
-from edgeexport.data.sample import Lazy, Record, Region, Sample
+from edgeexport.data.sample import Lazy, Raw, Record, Region, Sample
 from edgeexport.errors import UserError, suggest
 from edgeexport.graph import Arrays
 from edgeexport.recipe import InputSpec, Recipe
@@ -36,8 +37,11 @@ def settle_inputs(recipe: Recipe, ports: Mapping[str, Port], first: Record | Non
     names = input_names(recipe, ports, list(raw) if isinstance(raw, Mapping) else ())
     values: dict[str, np.ndarray | Image.Image] = {**fixed_rig(recipe)}
     origins = {name: str(recipe.rig[name]) for name in values}
-    if raw is not None:
-        values |= by_input(raw, recipe.supplied(names), str(first))
+    wanted = {name: recipe.inputs.get(name, InputSpec()) for name in recipe.supplied(names)}
+    if isinstance(raw, Frame):
+        values |= driving.examples(raw, wanted, str(first))
+    elif raw is not None:
+        values |= by_input(raw, _present(raw, wanted), str(first))
     file = first.path.name if first is not None and first.path is not None else ""
     inputs = {
         name: settle_input(
@@ -54,6 +58,13 @@ def settle_inputs(recipe: Recipe, ports: Mapping[str, Port], first: Record | Non
             )
         inputs[name] = InputSpec(shape=inputs[source].shape, dtype=inputs[source].dtype)
     return recipe.model_copy(update={"inputs": {name: inputs[name] for name in names}})
+
+
+def _present(raw: Raw, wanted: Mapping[str, InputSpec]) -> list[str]:
+    """The inputs that a sample must give: all but the optional ones that it lacks."""
+    return [
+        name for name, x in wanted.items() if not x.optional or (isinstance(raw, Mapping) and name in raw)
+    ]
 
 
 class Loader:
@@ -75,11 +86,15 @@ class Loader:
 
     def load(self, record: Record) -> Sample:
         raw, what = record.read(), str(record)
+        frame, exact = raw if isinstance(raw, Frame) else None, Arrays()
+        if frame is not None:
+            wanted = {name: self._specs[name] for name in self._recipe.supplied(self._specs)}
+            raw, exact = driving.frame_inputs(frame, wanted, self._recipe.rig, what)
         offered = raw if isinstance(raw, Mapping) else ()
         names = [name for name in self._specs if name not in self._rig or name in offered]
-        names = [name for name in names if name not in self._recipe.state]
+        specs = {name: self._specs[name] for name in names if name not in self._recipe.state}
         inputs, region = dict(self._rig), None
-        for name, value in by_input(raw, names, what).items():
+        for name, value in by_input(raw, _present(raw, specs), what).items():
             inputs[name], spanned = _conform(value, name, self._specs[name], what)
             region = region or spanned
             if name in self._rig and not np.allclose(inputs[name], self._rig[name], rtol=1e-5, atol=1e-7):
@@ -93,10 +108,14 @@ class Loader:
                 f"{what} is {raw.width}x{raw.height} when upright, but is labelled as "
                 f"{'x'.join(map(str, record.labels.size))}. Label the picture as it is shown."
             )
+        notes = [driving.SYNTHETIC_NOTE] if frame is not None and frame.synthetic else []
+        for name in [name for name in specs if name not in inputs]:
+            inputs[name] = np.zeros(specs[name].shape or (), specs[name].dtype)
+            notes.append(f"The data lacks the optional input '{name}', so zeros stand in for it.")
         inputs |= record.state() or self._first_state(inputs)
-        exact = {name: x.astype(inputs[name].dtype) for name, x in record.exact().items()}
+        exact = {name: _conform(x, name, self._specs[name], what)[0] for name, x in exact.items()}
         ordered = {name: inputs[name] for name in self._specs}
-        return Sample(record.name, ordered, picture, record.labels, region, exact)
+        return Sample(record.name, ordered, picture, record.labels, region, exact, frame, tuple(notes))
 
     def _first_state(self, inputs: Arrays) -> Arrays:
         """Zeros for what is fed back. An input is remembered as it is now, so no time has passed."""
@@ -136,7 +155,8 @@ def _conform(
                 f"{what} is a picture, but nothing says how input '{name}' takes pictures. "
                 f"Give arrays only, or set inputs.{name}.image."
             )
-        pixels, region = images.to_pixels(picture, spec.shape, spec.image)
+        place = images.place(picture.size, spec.shape, spec.image)
+        pixels, region = images.to_input(picture, place, spec), place.region(picture.size)
         value = np.broadcast_to(pixels, spec.shape)  # a batch holds the same picture in every place
     assert isinstance(value, np.ndarray)
     if not fits(value.shape, spec.shape):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from edgeexport.data import coco, images
+from edgeexport.data import coco, images, nuscenes
 from edgeexport.data.sample import Labels, Raw, Record
 from edgeexport.errors import UserError, first_line, suggest
 
@@ -18,10 +18,12 @@ ARRAY_SUFFIXES = (".npy", ".npz")
 
 
 def find_records(path: Path) -> list[Record]:
-    """The samples of a folder, of a COCO label file or of a single file, in natural order."""
+    """The samples of a folder, a nuScenes root, a COCO label file or a single file, in natural order."""
     if not path.exists():
         neighbours = (entry.name for entry in path.parent.glob("*") if entry.suffix == path.suffix)
         raise UserError(f"The data path {path} does not exist.{suggest(path.name, neighbours)}")
+    if tables := nuscenes.find_tables(path):
+        return nuscenes.read_records(tables)
     folder = path if path.is_dir() else path.parent
     annotations = coco.find_annotations(path) if path.is_dir() else path if path.suffix == ".json" else None
     files: dict[Path, Labels | None]
@@ -36,7 +38,7 @@ def find_records(path: Path) -> list[Record]:
             {entry.suffix or entry.name for entry in (path.glob("*") if path.is_dir() else [path])}
         )
         raise UserError(
-            f"No samples in {path}: expected images, .npy or .npz files, or a COCO folder; "
+            f"No samples in {path}: expected images, .npy or .npz files, a COCO folder or a nuScenes root; "
             f"found {', '.join(kinds[:8]) or 'an empty folder'}. Give the folder that holds them."
         )
     relative = {file: _relative(file, folder) for file in files}

@@ -1,6 +1,7 @@
 """From a picture file to an input tensor. Calibration, `check` and `run` all come through here."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ from PIL import Image, ImageOps
 
 from edgeexport.data.sample import Region
 from edgeexport.errors import UserError, first_line
-from edgeexport.recipe import ImageSpec
+from edgeexport.recipe import ImageSpec, InputSpec
 
 SUFFIXES = (
     ".jpg",
@@ -25,6 +26,8 @@ SUFFIXES = (
     ".avif",
 )
 LETTERBOX_GREY = (114, 114, 114)
+# The filters that driving models are trained with. At half size, the box filter is OpenCV's bilinear one.
+FILTERS = {"bottom": Image.Resampling.BICUBIC, "pad": Image.Resampling.BOX}
 
 
 def open_image(path: Path) -> Image.Image:
@@ -51,27 +54,48 @@ def channel_axis(shape: Sequence[int | None]) -> int | None:
     return None
 
 
-def to_pixels(image: Image.Image, shape: Sequence[int], spec: ImageSpec) -> tuple[np.ndarray, Region]:
-    """uint8 pixels of the last three axes of `shape`, and the part of the picture that they span."""
-    planar = channel_axis(shape) == -3
-    height, width = shape[-2:] if planar else shape[-3:-1]
-    image, region = _resize(image, width, height, spec.resize)
-    pixels = np.asarray(image.convert("L"))[..., None] if spec.color == "grey" else np.asarray(image)
-    if spec.color == "bgr":
-        pixels = pixels[..., ::-1]
-    return pixels.transpose(2, 0, 1) if planar else pixels, region
+@dataclass(frozen=True)
+class Place:
+    """Where a scaled picture lies in an input."""
+
+    canvas: tuple[int, int]  # the input's width and height
+    size: tuple[int, int]
+    corner: tuple[int, int]  # negative where the picture is cropped
+
+    def region(self, original: tuple[int, int]) -> Region:
+        """The part of the original picture that the input spans."""
+        (left, top), (width, height) = self.corner, self.canvas
+        x, y = original[0] / self.size[0], original[1] / self.size[1]
+        return -left * x, -top * y, (width - left) * x, (height - top) * y
 
 
-def _resize(image: Image.Image, width: int, height: int, mode: str) -> tuple[Image.Image, Region]:
-    if mode == "stretch":
-        return image.resize((width, height), Image.Resampling.BILINEAR), (0, 0, *image.size)
-    scale = (min if mode == "letterbox" else max)(width / image.width, height / image.height)
-    w, h = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
-    left, top = int((width - w) / 2), int((height - h) / 2)  # negative where the picture is cropped
-    canvas = Image.new("RGB", (width, height), LETTERBOX_GREY)
-    canvas.paste(image.resize((w, h), Image.Resampling.BILINEAR), (left, top))
-    x, y = image.width / w, image.height / h
-    return canvas, (-left * x, -top * y, (width - left) * x, (height - top) * y)
+def place(size: tuple[int, int], shape: Sequence[int], spec: ImageSpec) -> Place:
+    height, width = shape[-2:] if channel_axis(shape) == -3 else shape[-3:-1]
+    if spec.resize == "stretch":
+        return Place((width, height), (width, height), (0, 0))
+    scale = (min if spec.resize in ("letterbox", "pad") else max)(width / size[0], height / size[1])
+    w, h = max(round(size[0] * scale), 1), max(round(size[1] * scale), 1)
+    left, top = int((width - w) / 2), int((height - h) / 2)
+    corner = {"pad": (0, 0), "bottom": (left, height - h)}.get(spec.resize, (left, top))
+    return Place((width, height), (w, h), corner)
+
+
+def to_input(image: Image.Image, where: Place, spec: InputSpec) -> np.ndarray:
+    """The last three axes of an input: normalized if it takes real numbers, else uint8 pixels."""
+    assert spec.image is not None and spec.shape is not None
+    mode, is_real = spec.image.resize, np.dtype(spec.dtype).kind == "f"
+    canvas = Image.new("RGB", where.canvas, LETTERBOX_GREY)
+    canvas.paste(image.resize(where.size, FILTERS.get(mode, Image.Resampling.BILINEAR)), where.corner)
+    array = np.array(canvas.convert("L"))[..., None] if spec.image.color == "grey" else np.array(canvas)
+    if spec.image.color == "bgr":
+        array = array[..., ::-1]
+    planar = channel_axis(spec.shape) == -3
+    array = np.ascontiguousarray(array.transpose(2, 0, 1) if planar else array)
+    array = normalize(array, spec.image) if is_real else array
+    if mode == "pad":  # with zeros after normalizing, which no pixel value gives exactly
+        rows = array.transpose(1, 2, 0) if planar else array
+        rows[where.size[1] :] = rows[:, where.size[0] :] = 0
+    return array
 
 
 def normalize(pixels: np.ndarray, spec: ImageSpec) -> np.ndarray:

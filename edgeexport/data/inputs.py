@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
+from edgeexport.data.frame import Frame
 from edgeexport.data.images import channel_axis
 from edgeexport.data.sample import Raw
 from edgeexport.errors import UserError, suggest
@@ -49,6 +50,7 @@ def input_names(recipe: Recipe, ports: Mapping[str, Port], offered: Sequence[str
 
 def by_input(raw: Raw, names: Sequence[str], what: str) -> dict[str, np.ndarray | Image.Image]:
     """The part of a sample for each of `names`. The only input also takes an array under another key."""
+    assert not isinstance(raw, Frame), "a driving frame is turned into arrays first"
     if not isinstance(raw, Mapping):
         if len(names) != 1:
             raise UserError(
@@ -124,7 +126,7 @@ def settle_input(
             inferred.append(f"pictures as {image.color}, {image.resize}{scaled} (see inputs.{name}.image)")
     if inferred:
         note(f"Inferred input '{name}': {'; '.join(inferred)}.")
-    return InputSpec(shape=shape, dtype=dtype, image=image)
+    return InputSpec(shape=shape, dtype=dtype, image=image, optional=spec.optional)
 
 
 def _needs_float64(array: np.ndarray) -> bool:

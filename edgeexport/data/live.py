@@ -11,6 +11,7 @@ from PIL.Image import Image
 
 from edgeexport.data.dataset import spread
 from edgeexport.data.files import read_file, write_arrays
+from edgeexport.data.frame import Frame
 from edgeexport.data.sample import Record
 from edgeexport.errors import UserError
 
@@ -46,7 +47,7 @@ def spool(
 
 
 def as_record(sample: Any, names: Sequence[str], what: str) -> Record:
-    return Record(what, lambda: _as_arrays(sample, names, what))
+    return Record(what, lambda: sample if isinstance(sample, Frame) else _as_arrays(sample, names, what))
 
 
 def _as_arrays(sample: Any, names: Sequence[str], what: str) -> dict[str, np.ndarray]:

@@ -8,12 +8,13 @@ from typing import Any, TypeVar, overload
 import numpy as np
 from PIL.Image import Image
 
+from edgeexport.data.frame import Frame
 from edgeexport.graph import Arrays
 
 T = TypeVar("T")
 
-Raw = Image | np.ndarray | Mapping[str, np.ndarray]
-"""A sample as it is stored: a picture, the array of the only input, or arrays by input name."""
+Raw = Image | np.ndarray | Mapping[str, np.ndarray] | Frame
+"""A sample as it is stored: a picture, the array of the only input, arrays by input name, or a driving frame."""
 
 Region = tuple[float, float, float, float]
 
@@ -39,9 +40,6 @@ class Record:
     path: Path | None = None
     labels: Labels | None = None
     sequence: str = ""  # the scene that it is a frame of; frames of one scene are adjacent and in order
-    exact: Callable[[], Arrays] = (
-        dict  # reads the frame's own values of inputs that are fed from the mounting
-    )
     state: Callable[[], Arrays] = dict  # reads the state inputs; without them it is a first frame
 
     def __str__(self) -> str:
@@ -55,7 +53,9 @@ class Sample:
     picture: Path | None = None
     labels: Labels | None = None
     region: Region | None = None  # (x0, y0, x1, y1) in pixels of the picture: what the input spans
-    exact: Arrays = field(default_factory=dict)  # see `Record`
+    exact: Arrays = field(default_factory=dict)  # the frame's own values of inputs fed from the mounting
+    frame: Frame | None = None
+    notes: tuple[str, ...] = ()  # what any result on it must say
 
 
 class Lazy(Sequence[T]):

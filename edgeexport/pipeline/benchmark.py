@@ -1,14 +1,18 @@
 """Placement and estimated latency, without data where the precision allows."""
 
+import contextlib
 import os
 import tempfile
 from pathlib import Path
 from typing import Unpack
 
 from edgeexport.bundle import RECIPE, SOURCE, Bundle
+from edgeexport.calib_data import drive
 from edgeexport.capture.load import capture
 from edgeexport.capture.onnx_file import OnnxSource
+from edgeexport.data.driving import is_driving
 from edgeexport.data.sequences import split_sequences
+from edgeexport.errors import UserError
 from edgeexport.graph import Arrays
 from edgeexport.npu.latency import estimate
 from edgeexport.npu.program import Program
@@ -69,6 +73,10 @@ def _example(job: Job, samples: Data | None) -> Arrays:
     """Inputs to trace with. Data is needed only to tell shapes that nothing else gives."""
     recipe = job.recipe
     settled = recipe.inputs and all(spec.shape is not None for spec in recipe.inputs.values())
+    if samples is None and is_driving(recipe.inputs):  # random matrices are no rig that a model could accept
+        first = drive.records(1, 1, recipe.seed)[0]
+        with contextlib.suppress(UserError):  # a model may take other cameras or inputs than the drive has
+            return job.settle(first).load(first).inputs
     if samples is None and (recipe.calibration.data is None or settled):
         return job.settle(None).random_inputs(recipe.seed)
     with tempfile.TemporaryDirectory() as scratch:

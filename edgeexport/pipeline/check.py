@@ -16,7 +16,7 @@ from edgeexport.graph import Arrays
 from edgeexport.npu.emulator import Emulator
 from edgeexport.npu.latency import estimate
 from edgeexport.npu.target import Target, load_target
-from edgeexport.pipeline.job import Data, Location, Model, given_data, recipe_data
+from edgeexport.pipeline.job import Data, Location, Model, builtin_name, given_data, is_drive, recipe_data
 from edgeexport.pipeline.recording import Recording
 from edgeexport.recipe import Recipe
 from edgeexport.recipe_file import load_recipe
@@ -77,7 +77,7 @@ def check(
         precision=recipe.precision,
         notes=[
             *recipe.caveats,
-            *(["Checked on the built-in photos. Give your own data with --data."] if on_builtin else []),
+            *([f"Checked on {builtin_name(recipe)}. Give your own data with --data."] if on_builtin else []),
         ],
         check=result,
         max_latency=recipe.max_latency,
@@ -117,7 +117,7 @@ def _held_out(bundle: Bundle, scratch: Path) -> list[Record]:
     names, folder = bundle.held_out(), bundle.recipe.calibration.data
     if not names:
         raise UserError(f"{bundle.path} was calibrated on a single sample, so none is held out. Give --data.")
-    exists = folder is None or Path(folder).exists()
+    exists = folder is None or is_drive(folder) or Path(folder).exists()
     records = {record.name: record for record in recipe_data(bundle.recipe, scratch)} if exists else {}
     for name in names:
         if name not in records:

@@ -24,7 +24,7 @@ from edgeexport.npu.latency import estimate
 from edgeexport.npu.parts import write_parts
 from edgeexport.npu.qdq import is_quantized, read_qdq, write_qdq
 from edgeexport.npu.target import Target
-from edgeexport.pipeline.job import BUILTIN_NOTE, Data, Job, Location, Model, Options, open_job
+from edgeexport.pipeline.job import BUILTIN_NOTE, Data, Job, Location, Model, Options, builtin_name, open_job
 from edgeexport.pipeline.recording import Recording, finite_outputs, leading_to
 from edgeexport.progress import note
 from edgeexport.quantize import Quantized, quantize
@@ -124,7 +124,7 @@ def capture_job(
         calibration = [record for record in reversed(history.records) if record.name in names]
     feeds = loader.feeds(calibration)
     if job.recipe.calibration.data is None:
-        notes.append(BUILTIN_NOTE)
+        notes.append(BUILTIN_NOTE.format(builtin_name(recipe)))
     note(f"Capturing {job.name} ...")
     # A second sample shows what the trace has frozen of the first.
     model = capture(job.source, feeds[0], probes=feeds[:2])

@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
 from edgeexport import bundle
+from edgeexport.calib_data import drive
 from edgeexport.calib_data.photos import photo
 from edgeexport.capture.load import open_source
 from edgeexport.capture.source import MEMORY, NEXT, Source
 from edgeexport.data.dataset import Loader, settle_inputs
+from edgeexport.data.driving import is_driving
 from edgeexport.data.files import find_records
 from edgeexport.data.inputs import input_names
 from edgeexport.data.live import spool
@@ -21,7 +23,7 @@ from edgeexport.data.sample import Record
 from edgeexport.errors import UserError, suggest
 from edgeexport.npu.target import Target, load_target
 from edgeexport.progress import note
-from edgeexport.recipe import InputSpec, Recipe
+from edgeexport.recipe import DRIVE, InputSpec, Recipe
 from edgeexport.recipe_file import load_recipe
 
 if TYPE_CHECKING:
@@ -32,9 +34,7 @@ Model: TypeAlias = "Location | nn.Module"
 Data: TypeAlias = Location | Iterable[Any]
 Shapes: TypeAlias = Sequence[int] | Mapping[str | int, Sequence[int]]
 
-BUILTIN_NOTE = (
-    "Calibrated on the built-in photos. Give your own data with --calib for a result that holds on it."
-)
+BUILTIN_NOTE = "Calibrated on {}. Give your own data with --calib for a result that holds on it."
 
 
 class Options(TypedDict, total=False):
@@ -62,7 +62,7 @@ class Job:
         """Fix every input's shape, type and preprocessing, with the help of the first sample."""
         if first is not None and self.recipe.calibration.data is None:
             # Without a path, the size of our own photos is not taken for the size that the model wants.
-            first = dataclasses.replace(first, name="The built-in photo set", path=None)
+            first = dataclasses.replace(first, name="The built-in data", path=None)
         recipe, ports = self.recipe, self.source.ports
         for name in [name for name in recipe.state if name.startswith(MEMORY) and name not in ports]:
             del recipe.state[name]  # a bundle's recipe records what is about to be found again
@@ -76,19 +76,19 @@ class Job:
         return Loader(recipe)
 
     def calibration_data(self, data: Data | None, folder: Path, scratch: Path) -> list[Record]:
-        """The given data, else the recipe's, else the built-in photos. Live samples are kept in `folder`.
+        """The given data, else the recipe's, else the built-in data. Live samples are kept in `folder`.
 
         The inputs are settled with its first sample.
         """
         calibration = self.recipe.calibration
         if isinstance(data, str | os.PathLike):
-            calibration.data = str(Path(data).expanduser().resolve())
+            calibration.data = str(data if is_drive(data) else Path(data).expanduser().resolve())
         elif data is not None:
             names = self.recipe.supplied(input_names(self.recipe, self.source.ports))
             spool(data, folder, names, limit=2 * calibration.samples)
             calibration.data = str(folder)
         if calibration.data is None:
-            note("No data given: using the built-in photos.")
+            note(f"No data given: using {builtin_name(self.recipe)}.")
         records = recipe_data(self.recipe, scratch)
         self.settle(records[0])
         if self.recipe.state and isinstance(data, Sequence) and not isinstance(data, str):
@@ -98,13 +98,29 @@ class Job:
         return records
 
 
+def is_drive(data: Location) -> bool:
+    return os.fspath(data).startswith(DRIVE)
+
+
+def builtin_name(recipe: Recipe) -> str:
+    return "the built-in synthetic drive" if is_driving(recipe.inputs) else "the built-in photos"
+
+
+def stored_data(data: Location) -> list[Record]:
+    return drive.named_records(os.fspath(data)) if is_drive(data) else find_records(Path(data).expanduser())
+
+
 def recipe_data(recipe: Recipe, scratch: Path) -> list[Record]:
     """The data that a recipe names. The built-in photos are painted into `scratch`."""
     if recipe.calibration.data is not None:
-        return find_records(Path(recipe.calibration.data))
+        return stored_data(recipe.calibration.data)
+    count = math.ceil(recipe.calibration.samples * 4 / 3)  # a quarter is held out
+    if is_driving(recipe.inputs):
+        frames = min(max(count // 4, 2), 6) if recipe.state else 1  # each scene has another road and rig
+        return drive.records(math.ceil(count / frames), frames, recipe.seed)
     folder = scratch / "photos"
     folder.mkdir()
-    for index in range(math.ceil(recipe.calibration.samples * 4 / 3)):  # a quarter is held out
+    for index in range(count):
         photo(index, recipe.seed).save(folder / f"photo_{index}.bmp")
     return find_records(folder)
 
@@ -112,7 +128,7 @@ def recipe_data(recipe: Recipe, scratch: Path) -> list[Record]:
 def given_data(data: Data, recipe: Recipe, scratch: Path) -> list[Record]:
     """All samples of a path or an iterable, for a recipe whose inputs are settled."""
     if isinstance(data, str | os.PathLike):
-        return find_records(Path(data).expanduser())
+        return stored_data(data)
     spool(data, scratch / "live", recipe.supplied(recipe.inputs))
     return find_records(scratch / "live")
 

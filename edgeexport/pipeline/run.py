@@ -46,6 +46,7 @@ def run(
         for sample in track(loader.samples(records), "Running on the emulated NPU"):
             if sample.name in starts:
                 runtime.reset()
+            runtime.say(sample.notes)
             outputs = runtime.step(sample.inputs, tensors.observe if dump else None)
             files.append(out / f"{sample.name}.npz")
             write_arrays(files[-1], outputs)

@@ -10,7 +10,7 @@ import numpy as np
 
 from edgeexport.graph import Arrays
 from edgeexport.verify.detections import Detections, Head
-from edgeexport.verify.geometry import Geometry
+from edgeexport.verify.geometry import SMALLEST_SCENE, Geometry
 
 FEWEST = 10  # confident detections over all samples; with fewer, one of them moves AP by more than 10
 MOST = 1000  # in one image; with more, the scores do not single out objects, as with untrained weights
@@ -40,20 +40,42 @@ class Agreement:
         self._truths: list[Counter[int]] = []  # for each sample, the number of objects of each class
         self._found: list[tuple[np.ndarray, ...]] = []  # for each image: sample, score, class, hits
         self._crowded = False
+        self._reach = 0.0  # the largest coordinate of the float model
+        self._pairs, self._unlike = 0, Counter[str]()
 
     def add(self, reference: Arrays, candidate: Arrays) -> None:
         head, counts, loss = self.head, Counter[int](), 0.0
         truths = [image.above(head.confidence) for image in head.decode(reference, MOST + 1)]
         self._crowded |= any(len(truth) > MOST for truth in truths)
+        self._reach = max(self._reach, float(np.abs(reference[head.places]).max(initial=0)))
         if not self._crowded:
             limit = max(100, 3 * max(map(len, truths)))
             for truth, found in zip(truths, head.decode(candidate, limit), strict=True):
                 hits = match(truth, found, head.geometry)
                 self._found.append((np.full(len(found), len(self.losses)), found.scores, found.classes, hits))
+                self._compare(truth, found[hits.all(1)])
                 counts.update(truth.classes.tolist())
                 loss += len(truth) - hits.mean(1).sum()
         self._truths.append(counts)
         self.losses.append(loss)
+
+    def _compare(self, truth: Detections, close: Detections) -> None:
+        geometry = self.head.geometry
+        if len(close) and geometry.unlike is not None:
+            similarity = geometry.similarity(close.coordinates, truth.coordinates)
+            nearest = np.where(close.classes[:, None] == truth.classes, similarity, -np.inf).argmax(1)
+            differences = geometry.unlike(truth.coordinates[nearest], close.coordinates)
+            self._pairs += len(close)
+            self._unlike.update({name: int(differs.sum()) for name, differs in differences.items()})
+
+    def faults(self) -> list[str]:
+        """Matching looks only at where objects are, so AP alone would pass an export that loses the rest."""
+        return [
+            f"In '{self.head.places}', {count} of {self._pairs} objects are in the right place but have "
+            f"another {name} than in the float model."
+            for name, count in self._unlike.items()
+            if count > self._pairs / 2
+        ]
 
     @property
     def objects(self) -> int:
@@ -64,6 +86,8 @@ class Agreement:
         above = f"detections that score above {self.head.confidence:g}"
         if self._crowded:
             return f"the float model has over {MOST} {above} in one image"
+        if self.head.geometry.in_metres and self._reach <= SMALLEST_SCENE:
+            return f"they are matched in metres, but no coordinate exceeds {SMALLEST_SCENE:g}"
         if self.objects < FEWEST:
             return f"the float model has {self.objects} {above}, and AP needs {FEWEST}"
         return None

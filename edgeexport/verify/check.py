@@ -90,6 +90,7 @@ def check_export(
     """
     emulator, task = Emulator(program, target), CocoTask()
     names: list[str] = []
+    notes: dict[str, None] = {}  # in order, each once
     first: list[tuple[Arrays, Arrays]] = []  # feeds and reference outputs
     boxes: dict[int, tuple[Detections, Detections]] = {}
 
@@ -99,6 +100,7 @@ def check_export(
             want, got = reference(sample), (backend or emulator.run)(feeds)
             yield want, got  # the judge rejects wrong shapes before anything below reads them
             names.append(sample.name)
+            notes.update(dict.fromkeys(sample.notes))
             if index < FLOAT_SAMPLES:
                 first.append((feeds, want))
             for head in judge.heads(want)[:1]:
@@ -112,7 +114,7 @@ def check_export(
     float_verdict = judge.compare(_float_pairs(float_file or float_model, first), intervals=False)
     wrong_weights = find_wrong_weights(float_model.graph, program)
     faults = [f"Layer '{wrong.node.name}' is damaged: {wrong}." for wrong in wrong_weights]
-    verdict = replace(verdict, faults=[*verdict.faults, *faults])
+    verdict = replace(verdict, faults=[*verdict.faults, *faults], notes=[*notes, *verdict.notes])
 
     executor, suspects = Executor(float_model.graph), []
     if not verdict.passed and first:

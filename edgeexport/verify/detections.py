@@ -21,7 +21,7 @@ class Detections:
 
     scores: np.ndarray  # [N]
     classes: np.ndarray  # [N], as the model numbers them
-    coordinates: np.ndarray  # [N, D]; for boxes x0, y0, x1, y1 in the model's units
+    coordinates: np.ndarray  # [N, D]; for boxes x0, y0, x1, y1 in the model's units; see GEOMETRIES
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -105,9 +105,8 @@ def find_heads(
         geometry = GEOMETRIES[spec.kind]
         rows = shapes[name][: -geometry.trailing_axes]
         if not rows or shapes[name][-1] not in geometry.columns:
-            columns = " to ".join(map(str, sorted({geometry.columns[0], geometry.columns[-1]})))
             raise UserError(
-                f"Output '{name}' is declared as {spec.kind}, which needs shape [..., rows, {columns}], but "
+                f"Output '{name}' is declared as {spec.kind}, which needs shape {geometry.layout}, but "
                 f"it is {list(shapes[name])}. Declare it as kind: tensor."
             )
         fitting = [other for other in free if rows in (shapes[other], shapes[other][:-1])]

@@ -6,7 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-SIZE_FACTOR = 1.5  # by which a side of a 3D box may be off in a match
+from edgeexport.data.shapes import resampled
+
+CENTRE_DISTANCES = np.array([0.5, 1.0, 2.0, 4.0])  # metres, as in nuScenes' detection benchmark
+CHAMFER_DISTANCES = np.array([0.5, 1.0, 1.5])  # metres, as MapTR is scored
+CHAMFER_POINTS = 100
+SMALLEST_SCENE = 2.0  # coordinates that all stay below this are fractions, not metres
 
 
 @dataclass(frozen=True)
@@ -17,7 +22,11 @@ class Geometry:
     thresholds: np.ndarray  # the similarities that count as a match; AP is the mean over them
     tolerance: Callable[[torch.Tensor], torch.Tensor]  # each coordinate's error that costs about 4 AP
     valid: Callable[[np.ndarray], np.ndarray]  # which of [N, D] are objects at all
-    columns: range = range(4, 5)  # the lengths that the output's last axis may have
+    columns: range = range(4, 5)  # the sizes that the last axis may have
+    layout: str = "[..., rows, 4]"
+    in_metres: bool = False
+    # For pairs [N, D] that match: which of them differ grossly in each thing that `similarity` ignores.
+    unlike: Callable[[np.ndarray, np.ndarray], dict[str, np.ndarray]] | None = None
 
 
 def _corners(boxes: torch.Tensor) -> torch.Tensor:
@@ -50,34 +59,72 @@ def _boxes(coordinates: Callable[[torch.Tensor], torch.Tensor]) -> Geometry:
     )
 
 
-def _nearness(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Minus the distance of the centres on the ground. Centres alone would pass boxes of any size."""
-    distance = np.linalg.norm(a[:, None, :2] - b[:, :2], axis=-1)
-    alike = (np.maximum(a[:, None, 3:6] / b[:, 3:6], b[:, 3:6] / a[:, None, 3:6]) < SIZE_FACTOR).all(-1)
-    return np.where(alike, -distance, -np.inf)
+def _box_tolerance(boxes: torch.Tensor) -> torch.Tensor:
+    """At 0.35 m, one centre in eight misses the strictest threshold. The rest keeps well clear of `_unlike`."""
+    tolerance = boxes.new_tensor([0.35, 0.35, 0.5, 0, 0, 0, 0.4, 1.5, 1.5])[: boxes.shape[-1]].expand_as(
+        boxes
+    )
+    return torch.where(tolerance > 0, tolerance, 0.25 * boxes.abs().clamp(min=0.2))
 
 
-def _solid_tolerance(boxes: torch.Tensor) -> torch.Tensor:
-    """0.35 m on the ground makes one box in six miss the strictest threshold. The rest is in proportion."""
-    tolerance = torch.ones_like(boxes)  # of the heading in radians, and of velocities in m/s
-    tolerance[..., :3] = 0.35
-    tolerance[..., 3:6] = 0.2 * boxes[..., 3:6].abs() + 1e-3
-    return tolerance
+def _unlike(a: np.ndarray, b: np.ndarray) -> dict[str, np.ndarray]:
+    change = np.abs(a - b)
+    return {
+        "height above ground": change[:, 2] > 0.5,
+        "size": (change[:, 3:6] > 0.25 * np.abs(a[:, 3:6])).any(1),
+        "heading": np.cos(change[:, 6]) < np.cos(0.5),
+        "velocity": np.linalg.norm(change[:, 7:], axis=1) > 1 + 0.25 * np.linalg.norm(a[:, 7:], axis=1),
+    }
 
 
-# (x, y, z of the centre, length, width, height, heading, and any more), in metres; nuScenes' thresholds.
-_SOLIDS = Geometry(
-    trailing_axes=1,
-    coordinates=lambda boxes: boxes,
-    similarity=_nearness,
-    thresholds=-np.array([0.5, 1.0, 2.0, 4.0]),
-    tolerance=_solid_tolerance,
-    valid=lambda boxes: (boxes[:, 3:6] > 0).all(-1),
-    columns=range(7, 12),
-)
+def chamfer(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """[N, M] between polylines [N or M, points, axes]: the mean distance to the other's nearest point."""
+    if not len(a) or not len(b):
+        return np.zeros((len(a), len(b)))
+    lines, places = np.unique(a, axis=0, return_inverse=True)  # a line comes once for each of its classes
+    mine, others = (
+        torch.tensor(np.array([resampled(x, CHAMFER_POINTS) for x in side])) for side in (lines, b)
+    )
+    rows = []
+    for line in mine:
+        apart = torch.cdist(others.flatten(0, 1), line).unflatten(0, others.shape[:2])
+        rows.append((apart.amin(1).mean(1) + apart.amin(2).mean(1)) / 2)
+    return torch.stack(rows).numpy()[places.ravel()]
+
+
+def as_lines(coordinates: np.ndarray) -> np.ndarray:
+    """The coordinates of polylines as [N, points, 3]."""
+    return coordinates.reshape(len(coordinates), coordinates.shape[1] // 3, 3)
+
+
+def _finite(coordinates: np.ndarray) -> np.ndarray:
+    return np.isfinite(coordinates).all(1)
+
 
 GEOMETRIES = {
     "boxes_cxcywh": _boxes(_corners),
     "boxes_xyxy": _boxes(lambda boxes: boxes),
-    "boxes_3d": _SOLIDS,
+    "boxes_3d": Geometry(
+        trailing_axes=1,
+        coordinates=lambda boxes: boxes[..., :9],
+        similarity=lambda a, b: -np.linalg.norm(a[:, None, :2] - b[:, :2], axis=-1),
+        thresholds=-CENTRE_DISTANCES,
+        tolerance=_box_tolerance,
+        valid=_finite,
+        columns=range(7, 12),
+        layout="[..., rows, 7 to 11]",
+        in_metres=True,
+        unlike=_unlike,
+    ),
+    "polylines": Geometry(
+        trailing_axes=2,
+        coordinates=lambda lines: torch.nn.functional.pad(lines, (0, 3 - lines.shape[-1])).flatten(-2),
+        similarity=lambda a, b: -chamfer(as_lines(a), as_lines(b)),
+        thresholds=-CHAMFER_DISTANCES,
+        tolerance=lambda lines: torch.full_like(lines, 0.35 * (lines.shape[-1] / 3) ** 0.5),  # on every point
+        valid=_finite,
+        columns=range(2, 4),
+        layout="[..., rows, points, 2 or 3]",
+        in_metres=True,
+    ),
 }

@@ -164,6 +164,7 @@ class _Tally:
             allowed = agreement.objects / self.samples * max(100 - accuracy.agreement, 1e-3) / 100
             loads += np.array(agreement.losses) / allowed
             detected.update(head.outputs)
+            faults += agreement.faults()
         for name, tensor in self.tensors.items():
             kind, goals = self.kinds[name].kind, _goals(self.kinds[name], accuracy)
             if kind in ("state", "track_ids") and isinstance(tensor, ExactTally):

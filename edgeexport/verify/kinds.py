@@ -10,9 +10,10 @@ from edgeexport.errors import UserError, suggest
 from edgeexport.graph import Arrays
 from edgeexport.recipe import OutputSpec
 from edgeexport.verify.detections import find_heads
-from edgeexport.verify.geometry import GEOMETRIES
+from edgeexport.verify.geometry import GEOMETRIES, SMALLEST_SCENE
 
 BOX_NAME = re.compile("box|coord|rect|xyxy|cxcywh", re.IGNORECASE)
+LINE_NAME = re.compile("(?<!key)(?<!key_)(point|pts)|line|vector", re.IGNORECASE)
 CLASS_NAME = re.compile("logit|score|prob|conf|class|cls|label", re.IGNORECASE)
 # Names that say that an output is something else, whatever its shape.
 TELLING_NAME = re.compile("feat|embed|hidden|state|mask|memory|query|point|offset|delta", re.IGNORECASE)
@@ -27,21 +28,23 @@ def infer_kinds(outputs: Arrays, declared: Mapping[str, OutputSpec]) -> dict[str
         )
     kinds = {name: spec for name, spec in declared.items() if spec.kind is not None}
     for name, array in outputs.items():
-        if name not in kinds and _looks_like_boxes(name, array):
-            rows = array.shape[:-1]
-            if _scores_for(rows, name, outputs, kinds):
-                kinds[name] = OutputSpec(kind=_box_format(array))
+        if name not in kinds and (kind := _placing_kind(name, array)):
+            rows = array.shape[: -GEOMETRIES[kind].trailing_axes]
+            taken = [
+                x for x, spec in kinds.items() if spec.kind in GEOMETRIES and _rows(x, spec, outputs) == rows
+            ]
+            if len(_scores_for(rows, name, outputs, kinds)) > len(taken):
+                kinds[name] = OutputSpec(kind=kind)
     for name, spec in list(kinds.items()):
         if spec.kind in GEOMETRIES:
-            rows = outputs[name].shape[: -GEOMETRIES[spec.kind].trailing_axes]
-            kinds |= _classes_for(rows, name, outputs, kinds)
+            kinds |= _classes_for(_rows(name, spec, outputs), name, outputs, kinds)
     for name, array in outputs.items():
         if name not in kinds:
             is_logits = _is_float(array) and array.ndim >= 2 and "logit" in name.lower()
             kinds[name] = OutputSpec(kind="class_logits" if is_logits else "tensor")
     for name, spec in declared.items():
-        if spec.kind is None and spec.background != "none":
-            kinds[name] = kinds[name].model_copy(update={"background": spec.background})
+        if spec.kind is None:
+            kinds[name] = kinds[name].model_copy(update=spec.model_dump(exclude_defaults=True))
     ordered = {name: kinds[name] for name in outputs}
     find_heads(
         ordered, {name: array.shape for name, array in outputs.items()}
@@ -51,6 +54,26 @@ def infer_kinds(outputs: Arrays, declared: Mapping[str, OutputSpec]) -> dict[str
 
 def _is_float(array: np.ndarray) -> bool:
     return array.dtype.kind == "f" and array.size > 0
+
+
+def _rows(name: str, spec: OutputSpec, outputs: Arrays) -> tuple[int, ...]:
+    return outputs[name].shape[: -GEOMETRIES[str(spec.kind)].trailing_axes]
+
+
+def _placing_kind(
+    name: str, array: np.ndarray
+) -> Literal["boxes_xyxy", "boxes_cxcywh", "boxes_3d", "polylines"] | None:
+    if _looks_like_boxes(name, array):
+        return _box_format(array)
+    if not _is_float(array) or array.ndim < 2 or np.abs(array[..., :2]).max() <= SMALLEST_SCENE:
+        return None
+    # A scene in metres lies around the vehicle; pixels are never far below zero.
+    if array[..., :2].min() > -0.1 * array[..., :2].max():
+        return None
+    if array.shape[-1] in GEOMETRIES["boxes_3d"].columns and BOX_NAME.search(name):
+        return "boxes_3d" if (array[..., 3:6] > 0).all() and not TELLING_NAME.search(name) else None
+    is_lines = array.ndim >= 3 and array.shape[-1] in GEOMETRIES["polylines"].columns and array.shape[-2] > 1
+    return "polylines" if is_lines and LINE_NAME.search(name) else None
 
 
 def _looks_like_boxes(name: str, array: np.ndarray) -> bool:

@@ -1,15 +1,9 @@
 """Work that depends only on the rig, over frames and over several rigs."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 
 import edgeexport
-from edgeexport.capture.module import ModuleSource
-from edgeexport.data.files import find_records
-from edgeexport.pipeline.recording import Recording
-from edgeexport.verify import Judge
 from tests.state import modules
 
 
@@ -45,13 +39,3 @@ def test_every_output_says_that_the_weights_are_seeded(report, capsys):
         assert any("not task accuracy" in note for note in found.to_json()["notes"])
     edgeexport.Runtime(report)
     assert "not task accuracy" in capsys.readouterr().err
-
-
-def test_the_check_says_what_the_mounting_changes(report, tmp_path):
-    bundle = edgeexport.Runtime(report).bundle
-    moved = {"rig": samples(1)[0]["rig"] + 0.1}
-    records = [dataclasses.replace(x, exact=lambda: moved) for x in find_records(bundle.path / "samples")]
-    recording = Recording(ModuleSource(Mounted()), records, bundle.loader(), bundle.recipe, tmp_path)
-    judge = Judge(bundle.recipe.outputs, bundle.recipe.accuracy, bundle.program().model.graph)
-    text = recording.extend(report.check, judge, None).verdict.notes[-1]
-    assert "mounting" in text and 20 < float(text.split("output SQNR ")[1].split()[0]) < 60
