@@ -6,7 +6,7 @@ edge is read, and with them the conversions, the time and the damage: all linear
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -24,7 +24,7 @@ from edgeexport.quantize.flow import Flow, Unit, tapped
 # Wide multiplies draw power even while they hide behind traffic: 1% more of them counts as this many
 # percent of time when plans are compared. A limit on latency is held to the time alone.
 MAC_WEIGHT = 0.5
-GAP = 2e-3  # to the optimum, relative
+TIME_GAP, DAMAGE_GAP = 3e-3, 2e-2  # to the optimum, relative: damage is known far less well
 NODE_LIMIT = 50  # bounds the solver's effort; unlike a time limit, it gives the same plan on every run
 
 Sum = list[int]  # of variables
@@ -50,20 +50,25 @@ class Allocator:
         self._integers = len(self._ms)
         harm = self._link(damage)
 
-        self.ms, macs = np.array(self._ms), np.array(self._macs)
-        self.harm = np.zeros(len(self.ms))
+        self.ms, self.harm = np.array(self._ms), np.zeros(len(self._ms))
         for variables, amount in harm:
             self.harm[variables] += amount
-        finite = self.harm[np.isfinite(self.harm)].sum()
-        self.harm = np.minimum(self.harm, 1e3 * (finite or 1.0))
+        self.harm = np.minimum(self.harm, 1e3 * (self.harm[np.isfinite(self.harm)].sum() or 1.0))
         self._constraint = self._matrix()
-        self._fixed_ms, self.price = 0.0, self.ms
-        quickest = self._solve(self.ms)
-        assert quickest is not None
-        self._fixed_ms = quickest.latency_ms - quickest.cost
-        narrow = sum(min(macs[list(choice.values())]) for choice in self._choices.values())
-        self.price = self.ms + MAC_WEIGHT * quickest.latency_ms * macs / (narrow or 1.0)
-        self.quickest = quickest
+        macs = np.array(self._macs)
+        self.macs = macs / (
+            sum(macs[list(choice.values())].min() for choice in self._choices.values()) or 1.0
+        )
+
+        self.price, self._fixed_ms = self.ms, 0.0
+        quickest = self.trade(0.0)
+        self._fixed_ms = self.latency_ms(quickest) - quickest.latency_ms
+        self.quickest = replace(quickest, latency_ms=quickest.latency_ms + self._fixed_ms)
+        self.price = self.ms + MAC_WEIGHT * self.quickest.latency_ms * self.macs
+
+    def latency_ms(self, plan: Plan) -> float:
+        """The full estimate. Unlike `plan.latency_ms`, it sees that copies to the host depend on widths."""
+        return estimate(self.flow.graph, plan.widths, self.target).latency_ms
 
     def cheapest(self, damage: float) -> Plan | None:
         """The fastest plan that does at most this damage; None if there is none."""
@@ -75,7 +80,9 @@ class Allocator:
     ) -> Plan | None:
         """The least damage within a cost or a latency. `around` is the size of damage to expect."""
         limit = (self.price, cost) if cost < math.inf else (self.ms, latency_ms - self._fixed_ms)
-        return self._solve(self.harm / around + 1e-3 * self.price / self.quickest.latency_ms, limit)
+        return self._solve(
+            self.harm / around + 1e-3 * self.price / self.quickest.latency_ms, limit, DAMAGE_GAP
+        )
 
     def trade(self, rate: float) -> Plan:
         """The best plan when a unit of damage is worth `rate` ms: one corner of the curve."""
@@ -162,7 +169,9 @@ class Allocator:
         matrix = coo_array((signs, (rows, columns)), shape=(len(self._rows), len(self._ms))).tocsr()
         return LinearConstraint(matrix, [row[2] for row in self._rows], [row[3] for row in self._rows])
 
-    def _solve(self, objective: np.ndarray, limit: tuple[np.ndarray, float] | None = None) -> Plan | None:
+    def _solve(
+        self, objective: np.ndarray, limit: tuple[np.ndarray, float] | None = None, gap: float = TIME_GAP
+    ) -> Plan | None:
         constraints, upper = [self._constraint], np.ones(len(objective))
         if limit is not None and limit[1] < math.inf:
             if limit[1] <= 0:
@@ -178,7 +187,7 @@ class Allocator:
             constraints=constraints,
             integrality=np.arange(len(objective)) < self._integers,
             bounds=Bounds(0, upper),
-            options={"mip_rel_gap": GAP, "node_limit": NODE_LIMIT},
+            options={"mip_rel_gap": gap, "node_limit": NODE_LIMIT},
         ).x
         return None if solution is None else self._plan(solution.round(6))
 
@@ -188,8 +197,10 @@ class Allocator:
             self.flow.units[node].assign(
                 widths, max(choice, key=lambda signature: solution[choice[signature]])
             )
-        priced = estimate(self.flow.graph, widths, self.target)
-        cost = float(self.price @ solution)
         return Plan(
-            widths, priced.latency_ms, priced.mac_cost, cost, self.floor + float(self.harm @ solution)
+            widths,
+            latency_ms=float(self.ms @ solution) + self._fixed_ms,
+            mac_cost=float(self.macs @ solution) or 1.0,
+            cost=float(self.price @ solution),
+            damage=self.floor + float(self.harm @ solution),
         )

@@ -26,7 +26,6 @@ from edgeexport.quantize.workspace import Workspace
 from edgeexport.recipe import Recipe
 from edgeexport.verify import Judge
 
-
 SPLIT_FROM = 16  # fewer samples go through both passes
 
 

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from edgeexport.graph import Arrays, is_constant
 from edgeexport.ops import Executor
+from edgeexport.ops.executor import Compute
 from edgeexport.progress import track
 from edgeexport.quantize.flow import Tap, tapped
 from edgeexport.quantize.ranges import Ranges
-from edgeexport.ops.executor import Compute
 from edgeexport.quantize.usable import Interval
 from edgeexport.recipe import Calibration
 

@@ -21,7 +21,7 @@ BINS = 64 * 16
 EDGES = ((np.arange(BINS + 1, dtype=np.int32) + _FIRST) << _SHIFT).view(np.float32).astype(np.float64)
 CENTRES = np.concatenate([[0.0], (EDGES[1:-1] + EDGES[2:]) / 2])
 
-CLIP_PENALTY = 16.0  # clipping is rare, so calibration sees too little of it
+CLIP_PENALTY = 4.0  # clipping is rare, so calibration sees too little of it
 FLOOR = 0.05  # of the mean squared gradient: what matters nothing in one sample may matter in the next
 
 BLOCK = 32  # large tensors are sampled in blocks of neighbours

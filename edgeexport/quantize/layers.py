@@ -70,7 +70,7 @@ class Layer:
         return (power - mean**2).clamp(min=0).sqrt()
 
     def observe(self, x: Tensor, y: Tensor, generator: torch.Generator) -> None:
-        """Merge one sample's input and result into the statistics (Chan's update, which float32 carries well)."""
+        """Merge one sample into the statistics, by Chan's update, which float32 carries well."""
         grid = (len(y), *y.shape[2:])
         chosen = torch.randperm(math.prod(grid), generator=generator)[:POSITIONS].sort().values
         positions = tuple(map(torch.from_numpy, np.unravel_index(chosen.numpy(), grid)))

@@ -1,6 +1,6 @@
 """The quantizer's entry: calibrate, then choose the widths as the recipe's precision says."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -9,15 +9,17 @@ from edgeexport.graph import Arrays
 from edgeexport.npu.emulator import Emulator
 from edgeexport.npu.program import Program
 from edgeexport.npu.target import Target
-from edgeexport.progress import track
+from edgeexport.progress import note, track
 from edgeexport.quantize.allocate import Allocator, Plan
 from edgeexport.quantize.calibrate import calibrate
 from edgeexport.quantize.damage import tabulate_damage
 from edgeexport.quantize.fixed import fixed_widths, widen_most_sensitive
 from edgeexport.quantize.overrides import restrict_widths
-from edgeexport.quantize.search import CurvePoint, find_plan, fit_latency, trace_curve
+from edgeexport.quantize.search import CurvePoint, find_plan, fit_latency, room, trace_curve
 from edgeexport.recipe import Recipe
 from edgeexport.verify import Judge, Verdict
+
+Backend = Callable[[Arrays], Arrays]
 
 
 @dataclass
@@ -29,8 +31,14 @@ class Quantized:
 
 
 def quantize(
-    model: ir.Model, feeds: Sequence[Arrays], target: Target, recipe: Recipe, judge: Judge
+    model: ir.Model,
+    feeds: Sequence[Arrays],
+    target: Target,
+    recipe: Recipe,
+    judge: Judge,
+    trial_run: Callable[[Backend], Iterable[tuple[Arrays, Arrays]]] | None = None,
 ) -> Quantized:
+    """`trial_run` gives (reference, candidate) pairs to confirm plans with, in place of single samples."""
     calibrated = calibrate(model, feeds, target, recipe, judge)
     flow = calibrated.ranges.flow
     restrict_widths(flow, recipe.overrides)
@@ -42,10 +50,19 @@ def quantize(
         return Quantized(calibrated.float_model, calibrated.build(widths))
 
     def run(plan: Plan) -> Verdict:
-        emulator = Emulator(calibrated.build(plan.widths), target)
-        known = [(part, i, want) for part, outputs in calibrated.known for i, want in enumerate(outputs)]
-        tried = track(known, f"Trying a plan of {plan.latency_ms:.2f} ms (estimate)")
-        return judge.compare(((want, emulator.run(part[i])) for part, i, want in tried), intervals=False)
+        note(f"Trying a plan of {plan.latency_ms:.2f} ms (estimate) ...")
+        backend = Emulator(calibrated.build(plan.widths), target).run
+        if trial_run is not None:
+            return judge.compare(trial_run(backend), intervals=False)
+        pairs: list[tuple[Arrays, Arrays]] = []
+        for part, references in calibrated.known:
+            pairs += [
+                (want, backend(part[index])) for index, want in enumerate(track(references, "Emulating"))
+            ]
+            verdict = judge.compare(pairs, intervals=False)
+            if room(verdict) == 1:  # as predicted: more samples would not change the choice
+                break
+        return verdict
 
     allocator = Allocator(flow, target, tabulate_damage(calibrated.ranges))
     trial = (

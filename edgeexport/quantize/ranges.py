@@ -8,16 +8,17 @@ import onnx_ir as ir
 
 from edgeexport.encoding import Encoding
 from edgeexport.graph import Edge, constant
+from edgeexport.npu.program import ACTIVATIONS
 from edgeexport.npu.target import Target
 from edgeexport.quantize.flow import Flow, Tap, is_index_grid, tapped
 from edgeexport.quantize.histogram import Histogram
 from edgeexport.quantize.rounding import SMALLEST_SCALE
 from edgeexport.quantize.sensitivity import Sensitivity
-from edgeexport.quantize.usable import ALL_SEEN, EVERYTHING, Interval, Usable, hull
+from edgeexport.quantize.usable import ALL_SEEN, EVERYTHING, Interval, Usable, clip_bounds, hull
 
 HEADROOMS_16 = np.array([8.0, 4.0, 2.0, 1.3])  # for unseen data: the first that does negligible damage
 NEGLIGIBLE = 2e-4  # of the damage that the goal allows
-HEADROOM_8 = 1.1  # unseen data is taken to reach this much further than the calibration data
+FEW_SAMPLES = 12  # with fewer, even an 8-bit range needs headroom
 FRACTIONS = 2.0 ** -np.arange(0, 10, 1 / 8)  # of the range, tried as clipping points; the widest first
 BOUNDED: dict[str, Interval] = {
     "Sigmoid": (0.0, 1.0),
@@ -114,19 +115,19 @@ class Ranges:
         if bits == 8 and all(tap in self.settled.narrow for tap in taps):
             return _within(_moved(hull([self.settled.narrow[tap] for tap in taps]), offset), usable)
         low, high = _moved(hull([self.seen(tap) for tap in taps]), -offset)
-        histogram, headroom = self._merged(taps), HEADROOM_8
+        histogram, headroom = self._merged(taps), max(FEW_SAMPLES / self.sensitivity.samples, 1) ** 0.25
         if bits == 16:
             extent = max(map(abs, _within(_moved((low, high), offset), usable)))
             harmless = histogram.rounding(HEADROOMS_16 * extent / 2**15) <= NEGLIGIBLE
             headroom = float(HEADROOMS_16[harmless].max(initial=HEADROOMS_16[-1]))
         reach = _moved((min(low, 0.0) * headroom, max(high, 0.0) * headroom), offset)
         if bounds := self._bounds(value):
-            reach = bounds if bits == 16 else _within(reach, bounds)
+            reach = bounds if bits == 16 and bounds in BOUNDED.values() else _within(reach, bounds)
         reach = _within(reach, usable)
         if bits == 16:
             return reach
         firm = (math.isfinite(usable[0]), math.isfinite(usable[1]))
-        return _least_damage(histogram, reach, firm, offset, symmetric)
+        return _least_damage(histogram, reach, firm, offset, symmetric, headroom)
 
     def damage(self, tap: Tap, encoding: Encoding) -> float:
         histogram = self.sensitivity.histograms.get(tap)
@@ -147,7 +148,12 @@ class Ranges:
         """What the value cannot exceed on any data."""
         while (writer := self.flow.writer.get(value)) is not None and writer.moves:
             value = tapped(writer.edges[0])
-        return None if writer is None or value in self.settled.offsets else BOUNDED.get(writer.node.op_type)
+        producer = value.producer()
+        if writer is None or producer is None:
+            return None
+        if producer.op_type in ACTIVATIONS:
+            return clip_bounds(producer)
+        return None if value in self.settled.offsets else BOUNDED.get(producer.op_type)
 
     def _merged(self, taps: list[Tap]) -> Histogram:
         merged = Histogram()
@@ -157,7 +163,12 @@ class Ranges:
 
 
 def _least_damage(
-    histogram: Histogram, reach: Interval, firm: tuple[bool, bool], offset: float, symmetric: bool
+    histogram: Histogram,
+    reach: Interval,
+    firm: tuple[bool, bool],
+    offset: float,
+    symmetric: bool,
+    headroom: float,
 ) -> Interval:
     """The 8-bit range that balances rounding against clipping. A firm end is not clipped."""
     low, high = min(reach[0], offset), max(reach[1], offset)
@@ -171,9 +182,9 @@ def _least_damage(
         highs = (offset + (high - offset) * FRACTIONS[: 1 if firm[1] else None])[None, :]
     damage = histogram.rounding((highs - lows) / 255)
     if not firm[0]:
-        damage = damage + histogram.clipping(1, (offset - lows) / HEADROOM_8)
+        damage = damage + histogram.clipping(1, (offset - lows) / headroom)
     if not firm[1]:
-        damage = damage + histogram.clipping(0, (highs - offset) / HEADROOM_8)
+        damage = damage + histogram.clipping(0, (highs - offset) / headroom)
     lows, highs = np.broadcast_arrays(lows, highs)
     return float(lows.flat[damage.argmin()]), float(highs.flat[damage.argmin()])
 

@@ -1,7 +1,7 @@
 """`auto`: the fastest plan that meets the goal, found with the allocator and confirmed on the emulator.
 
-Predicted damage ranks plans well, but its scale is only roughly that of the goal. Running one plan fixes
-the scale, since noise power grows in step with damage, and lost AP with its root.
+Damage is predicted in units of the goal, so the first plan is usually the last. If its run says otherwise,
+the run corrects the scale: noise power grows in step with damage, and lost AP about with its root.
 """
 
 import math
@@ -13,10 +13,11 @@ import numpy as np
 from edgeexport.quantize.allocate import Allocator, Plan
 from edgeexport.verify import Figure, Verdict
 
-AP_MARGIN = 0.7  # on the calibration data, a plan may lose this share of what the goal allows
-DB_MARGIN = 1.5
+FIRST_BUDGET = 0.5  # of the damage that the goal allows; the rest is the margin for unseen data
+DB_MARGIN = 1.5  # and 8 dB more, divided by the number of samples
+# A few samples measure AP roughly. Losing between these shares of what the goal allows confirms the plan.
+AP_AGREES = (0.3, 1.0)
 BONUS = 0.02  # of the time, spent on further accuracy
-FIRST_TRY = 0.10  # above the fastest plan's time: about where the curve bends
 MOST_RUNS = 4
 LARGEST_STEP = 8.0  # by which one run may raise the damage
 CURVE_POINTS = 8
@@ -36,59 +37,53 @@ class Trial:
     plan: Plan
     verdict: Verdict
 
-    @property
-    def limiting(self) -> Figure | None:
-        return min((f for f in self.verdict.figures if f.goal is not None), key=_room, default=None)
 
-    @property
-    def room(self) -> float:
-        """By what factor the damage may grow before the goal's margin is used up."""
-        room = LARGEST_STEP if self.limiting is None else _room(self.limiting)
-        return min(room, 0.25 if self.verdict.faults else LARGEST_STEP)
+def room(verdict: Verdict) -> float:
+    """By what factor the damage may grow before the goal's margin is used up."""
+    rooms = [_room(figure, verdict.samples) for figure in verdict.figures if figure.goal is not None]
+    return min([*rooms, 0.25 if verdict.faults else LARGEST_STEP])
 
 
 def find_plan(allocator: Allocator, run: Callable[[Plan], Verdict]) -> Trial:
     """The fastest plan that meets the goal with its margin; the most accurate if none does."""
-    fastest = allocator.trade(0.0)
-    plan = _improved(allocator, fastest, FIRST_TRY)
     trials: list[Trial] = []
-    while True:
-        trials.append(trial := Trial(plan, run(plan)))
-        good = [t for t in trials if t.room >= 1]
-        best = min(good, key=lambda t: t.plan.cost, default=None)
-        if len(trials) >= MOST_RUNS and best is not None:
-            return best
-        # Each retreat is bolder, so that the runs stay few however far off the prediction is.
-        budget = plan.damage * (trial.room if trial.room >= 1 else trial.room * 0.8 ** len(trials))
-        cheapest = allocator.cheapest(budget) if len(trials) < MOST_RUNS else None
-        if cheapest is None:
-            if best is not None:
-                return best
-            plan = _improved(allocator, plan, math.inf)
-            if plan.damage < 0.9 * trial.plan.damage:
-                trials.append(Trial(plan, run(plan)))
-            return max(trials, key=lambda t: (t.verdict.passed, t.room))
-        plan = _improved(allocator, cheapest, BONUS)
+    best, budget = None, FIRST_BUDGET
+    while len(trials) < MOST_RUNS:
+        cheapest = allocator.cheapest(budget) if best or len(trials) < MOST_RUNS - 1 else None
+        plan = _improved(allocator, cheapest or allocator.quickest, BONUS if cheapest else math.inf)
         if best is not None and plan.cost > best.plan.cost - BONUS * best.plan.latency_ms:
-            return best
+            break
+        if any(plan.widths == trial.plan.widths for trial in trials):
+            break
+        trials.append(Trial(plan, run(plan)))
+        factor = room(trials[-1].verdict)
+        if factor >= 1:
+            best = trials[-1]
+            if factor == 1:
+                break
+        # Each retreat is bolder, so that the runs stay few however far off the prediction is.
+        budget = plan.damage * (factor if factor > 1 else factor * 0.8 ** len(trials))
+    return best or max(trials, key=lambda trial: (trial.verdict.passed, room(trial.verdict)))
 
 
 def fit_latency(allocator: Allocator, latency_ms: float, run: Callable[[Plan], Verdict]) -> Trial:
     """The most accurate plan within the time; the fastest if none is."""
-    limit, around = latency_ms, allocator.trade(0.0).damage or 1.0
-    for _ in range(3):  # crossings to the host depend on widths in a way that the program does not see
-        plan = allocator.most_accurate(max(around / 100, allocator.floor), latency_ms=limit)
-        if plan is None or plan.latency_ms <= latency_ms:
+    limit, around = latency_ms, max(allocator.quickest.damage / 100, allocator.floor, 1e-30)
+    for _ in range(MOST_RUNS):
+        plan = allocator.most_accurate(around, latency_ms=limit)
+        if plan is None:
             break
-        limit -= plan.latency_ms - latency_ms + 1e-6
-    if plan is None or plan.latency_ms > latency_ms:
-        plan = allocator.quickest
-    return Trial(plan, run(plan))
+        excess = allocator.latency_ms(plan) - latency_ms
+        if excess <= 0:
+            return Trial(plan, run(plan))
+        limit = plan.latency_ms - excess
+    return Trial(allocator.quickest, run(allocator.quickest))
 
 
 def trace_curve(allocator: Allocator, chosen: Trial) -> list[CurvePoint]:
     """Accuracy against latency, from the fastest plan to the most accurate."""
-    figure = chosen.limiting
+    goals = [figure for figure in chosen.verdict.figures if figure.goal is not None]
+    figure = max(goals, key=lambda figure: figure.load, default=None)
     if figure is None or not chosen.plan.damage:
         return []
     rates = np.geomspace(1e-3, 30, CURVE_POINTS - 1) * chosen.plan.latency_ms / chosen.plan.damage
@@ -113,12 +108,12 @@ def _improved(allocator: Allocator, plan: Plan, extra: float) -> Plan:
     return better if better is not None and better.damage < plan.damage else plan
 
 
-def _room(figure: Figure) -> float:
-    assert figure.goal is not None
+def _room(figure: Figure, samples: int) -> float:
     if figure.unit == "dB":
-        return 10 ** (min(figure.value - figure.goal - DB_MARGIN, 100) / 10)
-    lost = 100 - figure.value
-    return (AP_MARGIN * (100 - figure.goal) / lost) ** 2 if lost > 0 else math.inf
+        return 10 ** (-(DB_MARGIN + 8 / samples) / 10) / max(figure.load, 1e-12)
+    if figure.load > AP_AGREES[1]:
+        return FIRST_BUDGET / figure.load**2
+    return max(AP_AGREES[0] / max(figure.load, 1e-6), 1.0) ** 2
 
 
 def _predict(figure: Figure, growth: float) -> float:

@@ -18,15 +18,16 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from edgeexport.errors import UserError
 from edgeexport.graph import Arrays, attributes, is_float, origin, size
 from edgeexport.ops import Executor, Kind, lookup
+from edgeexport.ops.executor import Compute
 from edgeexport.progress import track
 from edgeexport.quantize.flow import Flow, Tap, is_index_grid, tapped
 from edgeexport.quantize.histogram import Histogram
 from edgeexport.quantize.rounding import Rounded
 from edgeexport.quantize.statistics import KEPT_SAMPLES
-from edgeexport.ops.executor import Compute
 from edgeexport.quantize.workspace import Workspace
 from edgeexport.verify import Judge
 
+EVENING = 0.75  # damage is heavy-tailed: each sample is divided by this power of its own total
 COHERENCE = 2.0  # a weight's error is the same at every position, so its effects add up more than noise does
 LARGE_GRAPH = 2**29  # elements in all; above that, tensors wait for the backward pass in bfloat16
 STEPPED = ("Floor", "Ceil", "Round", "Sign")
@@ -35,6 +36,7 @@ DECISION_GAIN = 50.0  # noise 34 dB below a tensor that is decided upon counts a
 
 @dataclass
 class Sensitivity:
+    samples: int
     histograms: dict[Tap, Histogram] = field(default_factory=dict)
     weights: dict[ir.Node, float] = field(default_factory=dict)  # the damage of each layer's int8 weights
     lowest_peak: dict[ir.Node, float] = field(default_factory=dict)  # of any row that a Softmax reads
@@ -65,7 +67,7 @@ def measure_sensitivity(
         for tap in Flow(work.graph, work.target).all_taps()
         if isinstance(tap, ir.Value) or tap[0] not in work.layers or tap[1] == 0
     ]
-    result = Sensitivity({tap: Histogram() for tap in taps}, dict.fromkeys(work.layers, 0.0))
+    result = Sensitivity(len(feeds), {tap: Histogram() for tap in taps}, dict.fromkeys(work.layers, 0.0))
     noise = {node: weights.noise for node, weights in rounded.items()}
     large = sum(size(value) for node in work.graph for value in node.outputs) > LARGE_GRAPH
     executor, random = Executor(work.graph, device), np.random.default_rng(seed)
@@ -77,9 +79,8 @@ def measure_sensitivity(
             probe.backward(work.graph, outputs, judge)
         if index < KEPT_SAMPLES:
             result.references.append({name: x.detach().cpu().numpy() for name, x in outputs.items()})
-        # Damage is heavy-tailed over samples. Dividing by its root keeps one of them from setting the plan.
         total = sum(float(h.rounding(max(h.high - h.low, 0) / 255)) for h in probe.histograms.values())
-        factors.append(1 / math.sqrt(total) if 0 < total < math.inf else 0.0)
+        factors.append(total**-EVENING if 0 < total < math.inf else 0.0)
         for tap, histogram in probe.histograms.items():
             result.histograms[tap].add(histogram, factors[-1])
         for node, damage in probe.weights.items():
