@@ -1,4 +1,4 @@
-"""MapTR and MapTRv2 against the results of their authors' code, in PyTorch and as the rewritten float graph."""
+"""MapTR and MapTRv2 against their authors' results, in PyTorch and as the rewritten float graph."""
 
 import numpy as np
 import pytest

@@ -13,7 +13,7 @@ MIN_DEPTH = 1e-5  # metres
 
 @dataclass(frozen=True)
 class Grid:
-    """Cells around the origin of the lidar frame (x right, y forward) or the ego frame (x forward, y left)."""
+    """Cells centred on the lidar frame (x right, y forward) or the ego frame (x forward, y left)."""
 
     rows: int
     columns: int
@@ -73,7 +73,7 @@ def conv_norm_relu(
 
 
 class SdMapFusion(nn.Module):
-    """Adds a raster of road centre lines to the BEV. Its convolutions reach five cells, to absorb GPS error."""
+    """Adds road centre lines to the BEV. Its convolutions reach five cells, to absorb GPS error."""
 
     def __init__(self, width: int) -> None:
         super().__init__()

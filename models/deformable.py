@@ -9,9 +9,9 @@ from torch.nn import functional
 
 
 def weighted_samples(values: Tensor, positions: Tensor, weights: Tensor, nearest: bool = False) -> Tensor:
-    """Each head sums samples of its channels at `positions` [B, Q, heads, P, 2] by `weights` [B, Q, heads, P].
+    """Each head samples its channels at `positions` [B, Q, heads, P, 2] and sums them by `weights`.
 
-    Samples are bilinear with zeros outside, or those of the nearest cell inside.
+    Those are [B, Q, heads, P]. Samples are bilinear with zeros outside, or those of the nearest cell inside.
     """
     batch, _, heads, _ = weights.shape
     maps = values.permute(0, 3, 1, 2).unflatten(1, (heads, -1)).flatten(0, 1)
@@ -54,7 +54,7 @@ class DeformableAttention(DeformableSampling):
 
 
 class TemporalAttention(nn.Module):
-    """BEVFormer's self-attention (Li et al., 2022): the mean of a look at the last BEV and one at this one."""
+    """BEVFormer's self-attention (Li et al., 2022): the mean of looks at the last BEV and at this one."""
 
     def __init__(self, width: int, heads: int, points: int) -> None:
         super().__init__()
@@ -79,7 +79,7 @@ class TemporalAttention(nn.Module):
 
 
 class KernelSampling(nn.Module):
-    """Geometry-guided kernel attention (GKT; Chen et al., 2022): a window of whole cells, one head a reference."""
+    """Geometry-guided kernel attention (GKT; Chen et al., 2022): each head reads the cells at a reference."""
 
     taps: Tensor
 

@@ -1,4 +1,4 @@
-"""HENet, Horizon's backbone for its own NPUs, as third parties report its structure. No weights are public."""
+"""HENet, Horizon's backbone for its own NPUs, as third parties report its structure."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Lift, splat (LSS; Philion and Fidler, 2020) with BEVDepth's camera-aware depth network, as MapTRv2 has it."""
+"""Lift, splat (LSS; Philion and Fidler, 2020) with BEVDepth's camera-aware depth network."""
 
 from typing import NamedTuple
 

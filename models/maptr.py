@@ -6,7 +6,6 @@ MapTR (Liao et al., 2023), MapTRv2 (Liao et al., 2024), and Horizon's deployment
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import torch
 from pydantic import NonNegativeInt, PositiveInt, validate_call
 from torch import Tensor, nn
 

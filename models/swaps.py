@@ -122,7 +122,7 @@ class SampledPooling(nn.Module):
 
     Most cells hold no point or a few, and those near a camera over fifty, so one padded table would be
     mostly padding. Instead each round sums chunks of four items of one cell. The chunks of a cell that has
-    several are the items of the next round. A round's last chunk stays empty, and so gives a zero to pad with.
+    several are the items of the next round. A round's last chunk stays empty, as a zero to pad with.
     """
 
     def __init__(self, original: VoxelPooling, headroom: float = 0.5) -> None:
@@ -149,7 +149,7 @@ class SampledPooling(nn.Module):
         return counts.scatter_add(1, cells + 1, torch.ones_like(cells))[:, 1:]
 
     def measure(self, cells: Tensor) -> list[int]:
-        """Later rounds vary more from rig to rig and cost little, so each has a third of the one before or more."""
+        """Later rounds vary more between rigs and cost little, so each gets a third of the last, or more."""
         counts = self.counts(cells)
         _check_sizing(self.headroom, counts.any())
         rooms, fullest = [0.0], int(counts.max())

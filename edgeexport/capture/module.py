@@ -64,22 +64,21 @@ class ModuleSource:
         return _Call(model, list(feeds), wanted, self._memory)
 
     def capture(self, example: Arrays) -> ir.Model:
-        model = self._model
+        call = self._call(self._model, example)
+        outputs = call.evaluate(example)
         if self._swaps:
-            model = private_copy(model)
+            model = private_copy(self._model)
             for swap in apply_swaps(model, self._swaps, self._swap_args):
-                change = difference(self.run(example), self._call(model, example).evaluate(example))
-                if change:
+                call = self._call(model, example)
+                if change := difference(outputs, call.evaluate(example)):
                     raise UserError(f"{swap} changes the model: {change}. A stand-in must compute the same.")
                 note(f"Verified {swap}.")
-        call = self._call(model, example)
-        names = list(call.evaluate(example))
         try:
             with quiet(), torch.no_grad():
                 program = torch.export.export(call, tuple(map(to_tensor, example.values())), strict=False)
         except Exception as error:  # the model's code may raise anything
             raise UserError(f"Cannot capture the model as a static graph. {_explain(error)}") from error
-        return to_onnx(program, list(example), example, {name: index for index, name in enumerate(names)})
+        return to_onnx(program, list(example), example, {name: index for index, name in enumerate(outputs)})
 
 
 def _explain(error: Exception) -> str:

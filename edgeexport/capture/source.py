@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from edgeexport.data.inputs import Port
 from edgeexport.errors import UserError, first_line, suggest
-from edgeexport.graph import Arrays
+from edgeexport.graph import GUARD, Arrays
 
 MEMORY = "memory."  # starts the name of an input that stands for an attribute of a module
 NEXT = "next_"  # put before that name, it gives the output that feeds the input
@@ -45,11 +45,19 @@ class GraphRunner:
             self._session = self._session or open_session(self._model)
             results = self._session.run(None, feeds)
         except Exception as error:  # ONNX Runtime's exceptions share no base class
+            _raise_broken_guard(self._model, str(error))
             raise UserError(
                 f"ONNX Runtime cannot run {self._description}: {first_line(error)} "
                 "Check the input shapes, and that the model uses standard ops only."
             ) from error
         return {output.name: x for output, x in zip(self._session.get_outputs(), results, strict=True)}
+
+
+def _raise_broken_guard(model: ir.Model | Path, complaint: str) -> None:
+    if "out of data bounds" in complaint:
+        for node in (ir.load(model) if isinstance(model, Path) else model).graph:
+            if GUARD in node.metadata_props and f"'{node.name}'" in complaint:
+                raise UserError(node.metadata_props[GUARD])
 
 
 def select_outputs(found: Sequence[str], wanted: Collection[str]) -> dict[str, int]:
