@@ -62,7 +62,8 @@ def _detector(kind: Any, backbone: Any, settings: dict[str, Any]) -> nn.Module:
 
 
 def _resnet(small: bool, stages: list[str]) -> Any:
-    return hf.ResNetConfig(out_features=stages, **(SMALL_BACKBONE if small else {}))
+    settings: dict[str, Any] = {"out_features": stages, **(SMALL_BACKBONE if small else {})}
+    return hf.ResNetConfig(**settings)
 
 
 def _single_scale(kind: Any, small: bool, width: str = "d_model") -> nn.Module:

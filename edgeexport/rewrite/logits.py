@@ -87,7 +87,7 @@ def _logit(value: ir.Value) -> Logit | None:
     if (clamped := _complemented(complement)) is None:
         return None
     same, low, high = _clamps(clamped)
-    b_limits = np.clip([1 - high, 1 - low], *outer).tolist()
+    b_limits = np.clip([1 - high, 1 - low], outer[0], outer[1]).tolist()
     return Logit(p, *ratio, (a_limits[0], a_limits[1]), (b_limits[0], b_limits[1])) if same is p else None
 
 

@@ -100,5 +100,5 @@ def hoist(engine: Engine) -> None:
             gain = node_ms(node, engine.target)
             engine.log.record("hoist_rig", "f(rig) is computed when the rig changes", True, None, gain)
             marks.update({HOST: REASON, RIG: "1"})
-        elif node not in hoisted and marks.pop(RIG, None):  # a rule has given it other inputs since
-            del marks[HOST]
+        elif node not in hoisted and RIG in marks:  # a rule has given it other inputs since
+            del marks[HOST], marks[RIG]
