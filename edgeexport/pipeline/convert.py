@@ -157,7 +157,9 @@ def rewrite_and_quantize(
     judge = Judge(recipe.outputs, recipe.accuracy, rewritten.model.graph)
     if not fold_only:
         feeds = Lazy(captured.loader.for_bundle, feeds)
-    return rewritten, judge, quantize(rewritten.model, feeds, target, recipe, judge)
+    runs_free = not (judge.state_reorders or fold_only)  # as the check will
+    trial_run = captured.history.run_free if captured.history and runs_free else None
+    return rewritten, judge, quantize(rewritten.model, feeds, target, recipe, judge, trial_run)
 
 
 def _return_freed_memory() -> None:

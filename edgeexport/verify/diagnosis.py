@@ -15,17 +15,19 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from edgeexport.graph import Arrays, is_constant, origin
+from edgeexport.graph import Arrays, is_constant, origin, size
 from edgeexport.npu.emulator import Emulator
 from edgeexport.npu.program import ACTIVATIONS
 from edgeexport.ops import Executor
 from edgeexport.ops.executor import Compute, float_kernel
+from edgeexport.progress import note
 from edgeexport.verify.causes import Cause, LocalOp, Reason, explain
 from edgeexport.verify.judge import Judge
 from edgeexport.verify.trace import Observed, observe
 from edgeexport.verify.weights import WrongWeights
 
 DIRECTIONS = 4  # for each sample
+LARGEST_GRAPH = 2**30  # elements in all tensors, each of which takes about 8 bytes during a diagnosis
 SUSPECTS = 5
 LEAST_SHARE = 0.03
 
@@ -51,7 +53,11 @@ def diagnose(
     wrong_weights: Sequence[WrongWeights] = (),
 ) -> list[Suspect]:
     """The ops to blame on these samples, the worst first. `executor` runs the float graph."""
-    twins = {node.name: node for node in emulator.program.model.graph}
+    graph = emulator.program.model.graph
+    if sum(size(x) for node in graph if node.op_type != "Reshape" for x in node.outputs) > LARGEST_GRAPH:
+        note("The graph is too large to diagnose. See the error along the graph, or a smaller --shape.")
+        feeds = []
+    twins = {node.name: node for node in graph}
     generator = torch.Generator().manual_seed(0)
     totals: dict[ir.Node, float] = defaultdict(float)
     causes: dict[ir.Node, tuple[float, Cause]] = {}
