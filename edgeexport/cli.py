@@ -96,7 +96,7 @@ _set = click.option(
 def _recipe_options(command: Callable[..., None]) -> Callable[..., None]:
     options = [
         click.option("--target", metavar="NAME|FILE", help="The chip. [default: j6m]"),
-        click.option("--calib", "samples", type=PATH, help="Calibration data. [default: built-in photos]"),
+        click.option("--calib", "samples", type=PATH, help="Calibration data. [default: built-in data]"),
         click.option(
             "--samples",
             "calibration_samples",

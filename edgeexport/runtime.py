@@ -52,7 +52,7 @@ class Runtime:
                 note(text)
 
     def run(self, sample: Any = None, /, **inputs: Any) -> Arrays:
-        """Run one sample: a file, a picture, a driving frame, an array or tensor, or several by name or in order."""
+        """Run one sample: a file, picture, driving frame, array or tensor, or several by name or in order."""
         recipe = self.bundle.recipe
         record = as_record(inputs if sample is None else sample, recipe.supplied(recipe.inputs), "The sample")
         loaded = self._loader.load(record)

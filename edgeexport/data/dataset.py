@@ -40,6 +40,7 @@ def settle_inputs(recipe: Recipe, ports: Mapping[str, Port], first: Record | Non
     wanted = {name: recipe.inputs.get(name, InputSpec()) for name in recipe.supplied(names)}
     if isinstance(raw, Frame):
         values |= driving.examples(raw, wanted, str(first))
+        origins |= {name: "the driving frame" for name in wanted if name != driving.IMAGES}
     elif raw is not None:
         values |= by_input(raw, _present(raw, wanted), str(first))
     file = first.path.name if first is not None and first.path is not None else ""

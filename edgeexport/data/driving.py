@@ -33,7 +33,7 @@ def examples(frame: Frame, wanted: Mapping[str, InputSpec], what: str) -> dict[s
 def frame_inputs(
     frame: Frame, wanted: Mapping[str, InputSpec], rig: Collection[str], what: str
 ) -> tuple[Arrays, Arrays]:
-    """The inputs that the frame has, and its own value for each `rig` input that the mounting stands in for."""
+    """The inputs that the frame has, and its own value for each `rig` input that is fed from the mounting."""
     spec = wanted.get(IMAGES)
     if spec is None or spec.shape is None or spec.image is None:
         raise UserError(
@@ -60,7 +60,7 @@ def frame_inputs(
 
 
 def _projections(frame: Frame, changes: np.ndarray, rig: Collection[str]) -> Arrays:
-    """`changes` scale pixels and then shift them by their last column. Before the division, depth carries it."""
+    """`changes` scale and shift pixels. Ahead of the division by depth, the shift is a multiple of depth."""
     to_input = changes.copy()
     to_input[:, :2, 2], to_input[:, :2, 3] = changes[:, :2, 3], 0
     return {

@@ -77,7 +77,7 @@ class Frame:
         found = [
             (label, resampled(piece, points))
             for label, line in self.elements or ()
-            for piece in clipped(moved(line, from_ego), reach)
+            for piece in clipped(moved(line, from_ego), reach, is_area=MAP_CLASSES[label] == "ped_crossing")
             if np.ptp(piece, axis=0).max() >= SHORTEST_ELEMENT
         ]
         lines = np.array([line for _, line in found]).reshape(-1, points, 3)

@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL.Image import Image
@@ -17,6 +17,9 @@ from edgeexport.data.images import open_image
 from edgeexport.data.sample import Record
 from edgeexport.errors import UserError, first_line
 from edgeexport.progress import note
+
+if TYPE_CHECKING:
+    from edgeexport.data.nuscenes_map import VectorMap
 
 LIDAR = "LIDAR_TOP"
 RACK = "static_object.bicycle_rack"
@@ -71,6 +74,7 @@ class Tables:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self.root = folder, folder.resolve().parent
+        self._map = functools.cache(self._read_map)
         self._guarded(self._index)
 
     def frame(self, scene: str, index: int) -> Frame:
@@ -112,7 +116,9 @@ class Tables:
             self._annotations[row["sample_token"]].append(row)
 
         # Results are written under a scene's name, so it must not lead out of a folder.
-        names = {token: re.sub(r"[^\w-]", "_", row["name"]) for token, row in self._table("scene").items()}
+        rows, logs = self._table("scene"), self._table("log")
+        names = {token: re.sub(r"[^\w-]", "_", row["name"]) for token, row in rows.items()}
+        self._locations = {names[token]: logs[row["log_token"]]["location"] for token, row in rows.items()}
         scenes: dict[str, list[Row]] = defaultdict(list)
         for row in sorted(self._table("sample").values(), key=lambda row: row["timestamp"]):
             scenes[names[row["scene_token"]]].append(row)
@@ -122,6 +128,7 @@ class Tables:
         data = self._data[sample["token"]]
         lidar2ego, ego_pose = self._placement(data[LIDAR])
         labelled = any(self._annotations[row["token"]] for row in self.scenes[scene])
+        vectors = self._map(self._locations[scene])
         return Frame(
             token=sample["token"],
             timestamp=sample["timestamp"] / 1e6,
@@ -130,6 +137,7 @@ class Tables:
             ego_pose=ego_pose,
             can_bus=self._can_bus(scene, sample["timestamp"], ego_pose),
             objects=self._objects(sample["token"], ego_pose @ lidar2ego) if labelled else None,
+            elements=None if vectors is None else vectors.elements(ego_pose),
         )
 
     def _placement(self, row: Row) -> tuple[np.ndarray, np.ndarray]:
@@ -157,6 +165,17 @@ class Tables:
                 ids.append(number)
         return Boxes(np.reshape(boxes, (-1, 7)), np.array(classes, np.int64), np.array(ids, np.int64), racks)
 
+    def _read_map(self, location: str) -> "VectorMap | None":
+        file = self.root / "maps" / "expansion" / f"{location}.json"
+        if not file.is_file():
+            return None
+        try:
+            from edgeexport.data.nuscenes_map import VectorMap
+        except ImportError:
+            note(f"The map labels in {file} are not read. For map mAP, run: pip install 'edgeexport[maps]'")
+            return None
+        return VectorMap(_read_json(file))
+
     def _can_bus(self, scene: str, timestamp: int, ego_pose: np.ndarray) -> np.ndarray | None:
         """From the last message before the frame, where the CAN bus expansion is unpacked in the root."""
         file = self.root / "can_bus" / f"{scene}_pose.json"
@@ -167,7 +186,7 @@ class Tables:
         return can_bus(ego_pose, [*last["accel"], *last["rotation_rate"], *last["vel"]])
 
 
-def _read_json(file: Path, hook: Callable[[Row], Row | None] | None = None) -> list[Row]:
+def _read_json(file: Path, hook: Callable[[Row], Row | None] | None = None) -> Any:
     try:
         return json.loads(file.read_bytes(), object_hook=hook)
     except (OSError, ValueError) as error:

@@ -14,7 +14,7 @@ from edgeexport.graph import Arrays
 T = TypeVar("T")
 
 Raw = Image | np.ndarray | Mapping[str, np.ndarray] | Frame
-"""A sample as it is stored: a picture, the array of the only input, arrays by input name, or a driving frame."""
+"""A sample as it is stored: a picture, the only input's array, arrays by input name, or a driving frame."""
 
 Region = tuple[float, float, float, float]
 

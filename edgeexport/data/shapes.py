@@ -65,14 +65,22 @@ def cut(line: np.ndarray, margins: np.ndarray) -> list[np.ndarray]:
 
 
 def cut_ring(ring: np.ndarray, margins: np.ndarray) -> list[np.ndarray]:
-    """As `cut`, for the outline of a convex area, whose last point is its first. The result is closed too."""
+    """As `cut`, for the outline of an area, whose last point is its first. The result is closed too."""
     pieces = cut(ring, margins)
     return pieces if (margins >= 0).all() or not pieces else [np.concatenate([*pieces, pieces[0][:1]])]
 
 
-def clipped(line: np.ndarray, reach: tuple[float, float]) -> list[np.ndarray]:
-    """What lies within `reach` of the origin along x and y."""
-    knife, pieces = cut_ring if np.array_equal(line[0], line[-1]) else cut, [line]
+def _cut_line(line: np.ndarray, margins: np.ndarray) -> list[np.ndarray]:
+    """As `cut`, but a loop is not broken where it begins."""
+    pieces = cut(line, margins)
+    if len(pieces) > 1 and np.array_equal(pieces[-1][-1], pieces[0][0]):
+        return [np.concatenate([pieces[-1], pieces[0][1:]]), *pieces[1:-1]]
+    return pieces
+
+
+def clipped(line: np.ndarray, reach: tuple[float, float], is_area: bool = False) -> list[np.ndarray]:
+    """What lies within `reach` of the origin along x and y. The outline of an area stays closed."""
+    knife, pieces = cut_ring if is_area else _cut_line, [line]
     for axis, sign in itertools.product((0, 1), (1, -1)):
         pieces = [part for piece in pieces for part in knife(piece, reach[axis] - sign * piece[:, axis])]
     return pieces

@@ -16,8 +16,10 @@ from edgeexport.graph import Arrays
 from edgeexport.pipeline.job import Data, Location, given_data
 from edgeexport.progress import note, track
 from edgeexport.report import pictures
+from edgeexport.report.results import Results
 from edgeexport.runtime import Runtime
 from edgeexport.verify import Judge
+from edgeexport.verify.driving import surroundings
 
 if TYPE_CHECKING:
     from edgeexport.report.report import Report
@@ -29,11 +31,12 @@ def run(
     """Write each sample's outputs to `out/NAME.npz`, and return those files.
 
     `draw` adds `NAME.jpg` with the detections; `dump` adds every tensor's integers under `dump/`.
+    3D boxes on driving frames also go into `results.json`, which the nuScenes devkit scores.
     """
     runtime, out = Runtime(bundle), Path(out).expanduser()
     recipe = runtime.bundle.recipe
     judge = Judge(recipe.outputs, recipe.accuracy, runtime.emulator.program.model.graph)
-    files, drawn, tensors = [], 0, _Dump()
+    files, drawn, tensors, results = [], 0, _Dump(), Results()
     with tempfile.TemporaryDirectory() as scratch:
         records = given_data(data, recipe, Path(scratch))
         if any(
@@ -52,10 +55,16 @@ def run(
             write_arrays(files[-1], outputs)
             if dump:
                 write_arrays(out / "dump" / f"{sample.name}.npz", tensors.arrays)
+            boxes = [seen for seen in surroundings(judge, outputs, sample) if not seen.is_map]
+            if boxes and sample.frame is not None:
+                results.add(sample.frame, boxes[0])
             picture = pictures.draw(sample, outputs, judge) if draw else None
             if picture is not None:
                 picture.save(out / f"{sample.name}.jpg", quality=90)
                 drawn += 1
+    if results.frames:
+        results.write(out / "results.json")
+        note(f"Wrote the boxes in nuScenes' format to {out / 'results.json'}.")
     if dump:
         (out / "dump" / "encodings.json").write_text(json.dumps(tensors.encodings, indent=1) + "\n")
     if draw and not drawn:

@@ -6,10 +6,14 @@ import io
 import jinja2
 from PIL import Image
 
+from edgeexport.data.sample import Sample
 from edgeexport.report import totals
 from edgeexport.report.charts import Dot, Plot
 from edgeexport.report.pictures import draw_boxes
 from edgeexport.report.report import Report
+from edgeexport.report.surround import draw_surround
+from edgeexport.verify.detections import Detections
+from edgeexport.verify.driving import Surroundings
 
 PICTURE_WIDTH = 560
 CEILING_DB = 80.0  # exact tensors would flatten the rest of the chart
@@ -71,22 +75,19 @@ def _curve(report: Report) -> Plot | None:
 
 
 def _scenes(report: Report) -> list[tuple[str, list[tuple[str, int, str]]]]:
-    """For each sample's name: the title, the number of boxes and the picture of both sides."""
+    """For each sample's name: the title, the number of detections and the picture of both sides."""
     if (check := report.check) is None:
         return []
+
+    def side(title: str, sample: Sample, found: Detections | list[Surroundings]) -> tuple[str, int, str]:
+        if isinstance(found, Detections):
+            return title, len(found), _embedded(draw_boxes(sample, found, check.class_names, PICTURE_WIDTH))
+        count = sum(len(seen.found) for seen in found)
+        return title, count, _embedded(draw_surround(sample.frame, found, tall=True))
+
     return [
-        (
-            scene.sample.name,
-            [
-                (
-                    title,
-                    len(boxes),
-                    _embedded(draw_boxes(scene.sample, boxes, check.class_names, PICTURE_WIDTH)),
-                )
-                for title, boxes in (("Float", scene.reference), ("Quantized", scene.candidate))
-            ],
-        )
-        for scene in check.scenes
+        (x.sample.name, [side("Float", x.sample, x.reference), side("Quantized", x.sample, x.candidate)])
+        for x in check.scenes
     ]
 
 

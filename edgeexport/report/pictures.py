@@ -1,24 +1,28 @@
 """A model's results, drawn on the sample's picture."""
 
-import colorsys
 from collections.abc import Mapping
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from edgeexport.data.images import open_image
 from edgeexport.data.sample import Sample
 from edgeexport.graph import Arrays
+from edgeexport.report.pens import caption, colour
+from edgeexport.report.surround import draw_surround
 from edgeexport.verify import Judge
 from edgeexport.verify.detections import Detections
+from edgeexport.verify.driving import surroundings
 from edgeexport.verify.task import input_picture, picture_boxes
 
 TOP_CLASSES = 3
 
 
 def draw(sample: Sample, outputs: Arrays, judge: Judge) -> Image.Image | None:
-    """Confident boxes, a map of classes or the best classes. None without a picture, or any of these."""
+    """Confident detections, a map of classes or the best classes. None without a picture, or any of these."""
+    if around := surroundings(judge, outputs, sample):
+        return draw_surround(sample.frame, [seen.confident() for seen in around])
     for head in judge.heads(outputs):
         if (boxes := picture_boxes(head, outputs, sample)) is not None:
             return draw_boxes(sample, boxes.above(head.confidence), {})
@@ -38,7 +42,7 @@ def draw(sample: Sample, outputs: Arrays, judge: Judge) -> Image.Image | None:
     )
     top = 0.0
     for score, label in zip(best.values.tolist(), best.indices.tolist(), strict=True):
-        top += _caption(image, (0, top), f"#{label} {score:.0%}", _colour(label))
+        top += caption(image, (0, top), f"#{label} {score:.0%}", colour(label))
     return image
 
 
@@ -53,9 +57,9 @@ def draw_boxes(
     boxes = boxes[::-1]  # the most confident on top
     corners = np.nan_to_num(boxes.coordinates * zoom).clip(0, np.array(image.size * 2) - 1).tolist()
     for box, label in zip(corners, boxes.classes.tolist(), strict=True):
-        pen.rectangle(box, outline=_colour(label), width=max(2, image.width // 400))
+        pen.rectangle(box, outline=colour(label), width=max(2, image.width // 400))
     for box, label, score in zip(corners, boxes.classes.tolist(), boxes.scores, strict=True):
-        _caption(image, (box[0], box[1]), f"{names.get(label, f'#{label}')} {score:.0%}", _colour(label))
+        caption(image, (box[0], box[1]), f"{names.get(label, f'#{label}')} {score:.0%}", colour(label))
     return image
 
 
@@ -71,7 +75,7 @@ def background(sample: Sample) -> Image.Image:
 
 
 def _overlay(image: Image.Image, classes: np.ndarray, sample: Sample) -> Image.Image:
-    palette = np.array([_colour(label) for label in range(classes.max() + 1)], np.uint8)
+    palette = np.array([colour(label) for label in range(classes.max() + 1)], np.uint8)
     region = sample.region if sample.picture and sample.region else (0, 0, *image.size)
     x0, y0, x1, y1 = map(round, region)
     tinted = image.copy()
@@ -79,19 +83,3 @@ def _overlay(image: Image.Image, classes: np.ndarray, sample: Sample) -> Image.I
         Image.fromarray(palette[classes]).resize((x1 - x0, y1 - y0), Image.Resampling.NEAREST), (x0, y0)
     )
     return Image.blend(image, tinted, 0.5)
-
-
-def _caption(image: Image.Image, corner: tuple[float, float], text: str, colour: tuple[int, ...]) -> float:
-    """Returns the caption's height."""
-    pen, size = ImageDraw.Draw(image), max(12, image.width // 50)
-    font = ImageFont.load_default(size)
-    width, height = pen.textlength(text := " ".join(text.split()), font) + 6, size + 4
-    x, y = max(0, min(corner[0], image.width - width)), corner[1]
-    pen.rectangle((x, y, x + width, y + height), fill=colour)
-    pen.text((x + 3, y + 1), text, fill="black", font=font)
-    return height
-
-
-def _colour(label: int) -> tuple[int, ...]:
-    """Steps of the golden angle keep the hues of nearby classes far apart."""
-    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(label * 0.618 % 1, 0.6, 1.0))

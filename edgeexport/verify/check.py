@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from edgeexport.progress import track
 from edgeexport.verify.detections import Detections
 from edgeexport.verify.diagnosis import Suspect, diagnose
 from edgeexport.verify.drift import Span
+from edgeexport.verify.driving import DrivingTask, Surroundings, surroundings
 from edgeexport.verify.judge import Judge
 from edgeexport.verify.task import CocoTask, Task, picture_boxes
 from edgeexport.verify.trace import TracePoint, error_along_graph
@@ -38,6 +40,15 @@ class Scene:
 
 
 @dataclass(frozen=True)
+class DrivingScene:
+    """A sample with its confident 3D boxes and polylines."""
+
+    sample: Sample
+    reference: list[Surroundings]
+    candidate: list[Surroundings]
+
+
+@dataclass(frozen=True)
 class Check:
     verdict: Verdict  # of model.onnx
     float_verdict: Verdict  # of float.onnx
@@ -47,7 +58,7 @@ class Check:
     task: Task | None = None
     diagnosis: list[Suspect] = field(default_factory=list)
     trace: list[TracePoint] = field(default_factory=list)
-    scenes: list[Scene] = field(default_factory=list)  # of the worst samples
+    scenes: list[Scene | DrivingScene] = field(default_factory=list)  # of the worst samples
     class_names: dict[int, str] = field(default_factory=dict)
     drift: list[Span] = field(default_factory=list)  # of a model with state
 
@@ -88,11 +99,11 @@ def check_export(
 
     `feed` gives a sample's inputs as the bundle takes them. `float_file` saves serializing `float_model`.
     """
-    emulator, task = Emulator(program, target), CocoTask()
+    emulator, task, driving = Emulator(program, target), CocoTask(), DrivingTask()
     names: list[str] = []
     notes: dict[str, None] = {}  # in order, each once
     first: list[tuple[Arrays, Arrays]] = []  # feeds and reference outputs
-    boxes: dict[int, tuple[Detections, Detections]] = {}
+    scenes: dict[int, Callable[[Sample], Scene | DrivingScene]] = {}  # no sample is kept
 
     def pairs() -> Iterator[tuple[Arrays, Arrays]]:
         for index, sample in enumerate(track(samples, "Checking")):
@@ -106,9 +117,16 @@ def check_export(
             for head in judge.heads(want)[:1]:
                 expected, found = picture_boxes(head, want, sample), picture_boxes(head, got, sample)
                 if expected is not None and found is not None:
-                    boxes[index] = expected.above(head.confidence), found.above(head.confidence)
+                    sides = expected.above(head.confidence), found.above(head.confidence)
+                    scenes[index] = partial(Scene, reference=sides[0], candidate=sides[1])
                     if sample.labels is not None:
                         task.add(sample.labels, expected, found)
+            if around := surroundings(judge, want, sample):
+                seen = surroundings(judge, got, sample)
+                shown = [[x.confident() for x in side] for side in (around, seen)]
+                scenes[index] = partial(DrivingScene, reference=shown[0], candidate=shown[1])
+                if sample.frame is not None:
+                    driving.add(sample.frame, around[0], seen[0])
 
     verdict, fitted = judge.compare_and_fit(pairs())
     float_verdict = judge.compare(_float_pairs(float_file or float_model, first), intervals=False)
@@ -126,10 +144,10 @@ def check_export(
         reference_name,
         backend_name,
         worst_samples=[names[index] for index in verdict.worst_samples],
-        task=task.result(),
+        task=task.result() or driving.result(),
         diagnosis=suspects,
         trace=error_along_graph(executor, emulator, first[0][0]) if first else [],
-        scenes=[Scene(samples[index], *boxes[index]) for index in verdict.worst_samples if index in boxes],
+        scenes=[scenes[index](samples[index]) for index in verdict.worst_samples if index in scenes],
         class_names=task.class_names(),
     )
 

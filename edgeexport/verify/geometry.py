@@ -60,7 +60,7 @@ def _boxes(coordinates: Callable[[torch.Tensor], torch.Tensor]) -> Geometry:
 
 
 def _box_tolerance(boxes: torch.Tensor) -> torch.Tensor:
-    """At 0.35 m, one centre in eight misses the strictest threshold. The rest keeps well clear of `_unlike`."""
+    """At 0.35 m, one centre in eight misses the strictest threshold. The rest keeps clear of `_unlike`."""
     tolerance = boxes.new_tensor([0.35, 0.35, 0.5, 0, 0, 0, 0.4, 1.5, 1.5])[: boxes.shape[-1]].expand_as(
         boxes
     )

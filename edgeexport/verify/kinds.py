@@ -128,6 +128,8 @@ def _classes_for(
     is_scores = array.min() >= 0 and array.max() <= 1
     per_class = array.shape != rows
     is_softmax = per_class and (_sums_to_one(array) if is_scores else np.median(array.max(-1)) > 0)
+    if GEOMETRIES[str(kinds[boxes].kind)].in_metres and not is_scores:
+        is_softmax = False  # driving models use sigmoids, and a full map leaves few rows empty
     found = {
         name: OutputSpec(
             kind="class_scores" if is_scores else "class_logits",

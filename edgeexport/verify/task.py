@@ -47,7 +47,7 @@ def input_picture(sample: Sample) -> np.ndarray | None:
 def picture_boxes(head: Head, outputs: Arrays, sample: Sample) -> Detections | None:
     """The boxes of a sample that is one image, in pixels of its picture, or of the input if it has none."""
     image, (found, *others) = input_picture(sample), head.decode(outputs, PER_IMAGE)
-    if image is None or others or found.coordinates.shape[1] != 4:
+    if image is None or others or head.geometry.in_metres:
         return None
     height, width = image.shape[:2]
     region = sample.region if sample.region and (sample.picture or sample.labels) else (0, 0, width, height)

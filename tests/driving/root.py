@@ -18,6 +18,8 @@ TABLES = (
     *("attribute", "calibrated_sensor", "category", "ego_pose", "instance", "log", "map"),
     *("sample", "sample_annotation", "sample_data", "scene", "sensor", "visibility"),
 )
+LAYERS = ("road_divider", "lane_divider", "ped_crossing", "road_segment", "lane")
+LOCATION = "boston-seaport"
 CATEGORY = {name: category for category, name in reversed(CATEGORIES.items())}
 
 
@@ -89,7 +91,7 @@ def write_root(root, scenes, version="v1.0-mini", descriptions=None):
                 **placement(frame.ego_pose @ frame.lidar2ego @ planar_pose(box[0], box[1], box[6], box[2])),
             )
 
-    log = add("log", token("log"), logfile="", vehicle="", date_captured="", location="")
+    log = add("log", token("log"), logfile="", vehicle="", date_captured="", location=LOCATION)
     add("map", token("map"), log_tokens=[log], category="semantic_prior", filename="maps/empty.png")
     for name, frames in scenes.items():
         ends = {"first_sample_token": frames[0].token, "last_sample_token": frames[-1].token}
@@ -124,3 +126,21 @@ def write_root(root, scenes, version="v1.0-mini", descriptions=None):
     for name, rows in tables.items():
         (root / version / f"{name}.json").write_text(json.dumps(list(rows.values())))
     return root
+
+
+def write_map(root, **layers):
+    """The map expansion. Each layer is a list of lines or outlines [points, 2] in the world."""
+    document = {name: [] for name in ("node", "line", "polygon", *LAYERS)}
+    for layer, shapes in layers.items():
+        for number, points in enumerate(shapes):
+            nodes = [{"token": token(layer, number, i), "x": x, "y": y} for i, (x, y) in enumerate(points)]
+            key, tokens = token(layer, number), [node["token"] for node in nodes]
+            document["node"] += nodes
+            if layer.endswith("divider"):
+                document["line"].append({"token": key, "node_tokens": tokens})
+                document[layer].append({"token": token(key), "line_token": key})
+            else:
+                document["polygon"].append({"token": key, "exterior_node_tokens": tokens, "holes": []})
+                document[layer].append({"token": token(key), "polygon_token": key})
+    (root / "maps/expansion").mkdir()
+    (root / f"maps/expansion/{LOCATION}.json").write_text(json.dumps(document))
