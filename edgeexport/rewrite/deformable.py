@@ -198,7 +198,7 @@ def sum_by_level(node: ir.Node, b: Draft) -> Replacement:
     return None
 
 
-@rule("flatten(stack(samples)) = concat(samples), which stays at rank 4", "Reshape", stage=Stage.FUSE)
+@rule("flatten(stack(samples)) = concat(samples), which stays at rank 4", "Reshape")
 def concatenate_levels(node: ir.Node, b: Draft) -> Replacement:
     dims = shape(node.outputs[0])
     if not (0 < len(dims) <= 4 < len(shape(node.inputs[0])) and all(dims)):

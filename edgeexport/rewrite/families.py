@@ -52,8 +52,8 @@ RULES: tuple[Rule, ...] = (
     *logits.RULES,
     *perspective.RULES,
     *ends.RULES,
+    *deformable.RULES,  # it reads queries and points off a grid that `sampling` then makes one list
     *sampling.RULES,
-    *deformable.RULES,
     *scatters.RULES,
     *gathers.RULES,
     *coordinates.RULES,

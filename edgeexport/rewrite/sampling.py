@@ -9,7 +9,7 @@ import onnx_ir as ir
 from edgeexport.graph import operand, optional, shape
 from edgeexport.rewrite.draft import Draft, Operand
 from edgeexport.rewrite.match import attribute
-from edgeexport.rewrite.rule import Decline, Replacement, Stage, rule
+from edgeexport.rewrite.rule import Decline, Replacement, rule
 
 MAX_PLANAR_SAMPLES = 1 << 28  # a gigabyte in float
 
@@ -93,7 +93,6 @@ def sample_volume(node: ir.Node, b: Draft) -> Replacement:
 @rule(
     "GridSample on rows of points = the same on one list of them",
     "GridSample",
-    stage=Stage.TUNE,
     must_pay=True,
 )
 def list_points(node: ir.Node, b: Draft) -> Replacement:
