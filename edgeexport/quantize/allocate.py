@@ -4,8 +4,12 @@ Each op takes one of its legal signatures. That fixes the width at which every t
 edge is read, and with them the conversions, the time and the damage: all linear in the choices.
 """
 
+import contextlib
+import ctypes
 import math
+import os
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -178,17 +182,18 @@ class Allocator:
                 return None
             share = limit[0] / limit[1]
             upper[share > 1] = 0
-            constraints.append(LinearConstraint(np.minimum(share, 1)[None] * 1e3, ub=1e3))
+            constraints.append(LinearConstraint(np.minimum(share, 1)[None] * 10, ub=10))
         scale = 1e3 / (
             np.minimum(objective, 1e9 * np.median(objective[objective > 0])).mean() * len(objective)
         )
-        solution = milp(
-            np.minimum(objective * scale, 1e9),
-            constraints=constraints,
-            integrality=np.arange(len(objective)) < self._integers,
-            bounds=Bounds(0, upper),
-            options={"mip_rel_gap": gap, "node_limit": NODE_LIMIT},
-        ).x
+        with _no_stdout():
+            solution = milp(
+                np.minimum(objective * scale, 1e9),
+                constraints=constraints,
+                integrality=np.arange(len(objective)) < self._integers,
+                bounds=Bounds(0, upper),
+                options={"mip_rel_gap": gap, "node_limit": NODE_LIMIT},
+            ).x
         return None if solution is None else self._plan(solution.round(6))
 
     def _plan(self, solution: np.ndarray) -> Plan:
@@ -204,3 +209,19 @@ class Allocator:
             cost=float(self.price @ solution),
             damage=self.floor + float(self.harm @ solution),
         )
+
+
+@contextlib.contextmanager
+def _no_stdout() -> Iterator[None]:
+    """HiGHS prints a debugging line whenever it repairs a solution, and stdout is for results."""
+    flush = ctypes.CDLL("ucrtbase" if os.name == "nt" else None).fflush
+    flush(None)
+    kept, null = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(null, 1)
+    try:
+        yield
+    finally:
+        flush(None)
+        os.dup2(kept, 1)
+        os.close(kept)
+        os.close(null)

@@ -28,6 +28,9 @@ def tabulate_damage(ranges: Ranges) -> Damage:
         if isinstance(tap, tuple) and tap[1] == 1 and tap[0] in ranges.sensitivity.weights:
             damage.taps[tap] = ranges.sensitivity.weights[tap[0]]
             continue
+        if is_index_grid(tap):  # exact in 16 bits
+            damage.taps[tap] = math.inf
+            continue
         if isinstance(tap, tuple) and unit is not None and is_constant(value):
             narrow, wide = (
                 ranges.damage(tap, constant_encoding(ranges, unit, tap, bits)) for bits in (8, 16)
@@ -35,7 +38,7 @@ def tabulate_damage(ranges: Ranges) -> Damage:
         else:
             narrow, wide = (ranges.damage(tap, ranges.encoding(value, bits)) for bits in (8, 16))
         damage.floor += wide
-        damage.taps[tap] = math.inf if is_index_grid(tap) else max(narrow - wide, 0.0)
+        damage.taps[tap] = max(narrow - wide, 0.0)
     for value, writer in flow.writer.items():
         moved = [tap for tap in flow.taps(value) if tapped(tap) is not value]
         if len(moved) > 1 and not writer.moves:

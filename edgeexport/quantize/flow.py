@@ -34,7 +34,7 @@ class Flow:
     def __init__(self, graph: ir.Graph, target: Target) -> None:
         self.graph = graph
         self.units: dict[ir.Node, Unit] = {}
-        skipped, passing = set(place(graph, target)), set()
+        skipped, passing = set(place(graph, target)), set[ir.Node]()
         for node in graph:
             if node in skipped or node in passing:
                 continue

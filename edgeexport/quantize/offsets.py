@@ -145,7 +145,7 @@ class Shift:
         layer, source = self.work.layers[conv], operand(conv, 0)
         rank = len(layer.kernel)
         before, after = [0, 0, *layer.pads[:rank]], [0, 0, *layer.pads[rank:]]
-        inputs = [source, np.array(before + after), fill.numpy().copy()]
+        inputs: list[ir.Value | np.ndarray] = [source, np.array(before + after), fill.numpy().copy()]
         padded = self.work.builder.insert(
             conv, "Pad", inputs, (np.add(before, after) + shape(source)).tolist()
         )
@@ -160,8 +160,8 @@ def centre_channels(work: Workspace, groups: Groups, ranges: dict[Edge, ChannelR
     means: dict[int, float] = {}
     for edge, seen in ranges.items():
         if _comes_straight(work, groups, operand(*edge)):
-            labels = groups.readers[edge].flatten().tolist()
-            means.update(zip(labels, seen.mean.flatten().tolist(), strict=False))
+            read = groups.readers[edge].flatten().tolist()
+            means.update(zip(read, seen.mean.flatten().tolist(), strict=False))
     for node, labels in groups.sources.items():
         output = node.outputs[0]
         mean = torch.tensor([means.get(label, 0.0) for label in labels.tolist()])

@@ -16,11 +16,11 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from edgeexport.errors import UserError
-from edgeexport.graph import Arrays, attributes, is_float, origin, size
+from edgeexport.graph import Arrays, attributes, is_float, origin, shape, size
 from edgeexport.ops import Executor, Kind, lookup
 from edgeexport.ops.executor import Compute
 from edgeexport.progress import track
-from edgeexport.quantize.flow import Flow, Tap, is_index_grid, tapped
+from edgeexport.quantize.flow import Flow, Tap, tapped
 from edgeexport.quantize.histogram import Histogram
 from edgeexport.quantize.rounding import Rounded
 from edgeexport.quantize.statistics import KEPT_SAMPLES
@@ -30,8 +30,8 @@ from edgeexport.verify import Judge
 EVENING = 0.75  # damage is heavy-tailed: each sample is divided by this power of its own total
 COHERENCE = 2.0  # a weight's error is the same at every position, so its effects add up more than noise does
 LARGE_GRAPH = 2**29  # elements in all; above that, tensors wait for the backward pass in bfloat16
-STEPPED = ("Floor", "Ceil", "Round", "Sign")
-DECISION_GAIN = 50.0  # noise 34 dB below a tensor that is decided upon counts as much as the goal allows
+STEP_NOISE = 0.05  # of a cell, or of the unit that a value is rounded to
+RANK_NOISE = 0.02  # of the spread of values that are ranked or compared
 
 
 @dataclass
@@ -43,15 +43,23 @@ class Sensitivity:
     references: list[Arrays] = field(default_factory=list)  # the outputs of the first samples
 
 
-def decides(tap: Tap) -> bool:
-    """Whether the tap's values are only ranked, compared or rounded, so that no gradient comes back."""
-    if isinstance(tap, ir.Value) or is_index_grid(tap):
-        return False
+def decision_tolerance(tap: Tap, x: Tensor) -> float:
+    """The noise that counts as much as the goal allows, where values are only ranked, compared or rounded.
+
+    No gradient comes back from such a use. Elsewhere the tolerance is infinite.
+    """
+    if isinstance(tap, ir.Value):
+        return math.inf
     node, index = tap
+    if node.op_type == "GridSample" and index == 1 and attributes(node).get("mode") == "nearest":
+        return STEP_NOISE * 2 / max(shape(node.inputs[0])[2:])
+    if node.op_type in ("Floor", "Ceil", "Round"):
+        return STEP_NOISE
     op = lookup(node)
-    if op is None or op.kind is Kind.SELECT or node.op_type in STEPPED or not is_float(node.outputs[0]):
-        return True
-    return node.op_type == "GridSample" and index == 1 and attributes(node).get("mode") == "nearest"
+    if op is None or op.kind is Kind.SELECT or node.op_type == "Sign" or not is_float(node.outputs[0]):
+        spread = float(x.std(correction=0)) or float(x.abs().max())
+        return RANK_NOISE * spread if 0 < spread < math.inf else math.inf
+    return math.inf
 
 
 def measure_sensitivity(
@@ -144,10 +152,8 @@ class _Probe:
         self.waiting[tap] = self.pack(x)
         alias = torch.ops.aten.alias(x) if x.requires_grad else x.detach().requires_grad_()
         alias.register_hook(partial(self._record, tap))
-        if decides(tap) and x.numel() > 1:
-            norm = torch.linalg.vector_norm(x.detach() - x.detach().mean())
-            if 0 < norm < math.inf:
-                self.decisions.append(alias.flatten() * (DECISION_GAIN / norm))
+        if (tolerance := decision_tolerance(tap, x.detach())) < math.inf:
+            self.decisions.append(alias.flatten() / (tolerance * math.sqrt(x.numel())))
         return alias
 
     def _record(self, tap: Tap, gradient: Tensor | None) -> None:

@@ -41,7 +41,9 @@ class Workspace:
         node, index = edge
         node.resize_inputs(max(len(node.inputs), index + 1))
         old = node.inputs[index]
-        node.replace_input_with(index, self.builder.constant(np.array(array), f"{node.name}_{index}"))
+        node.replace_input_with(
+            index, self.builder.constant(np.asarray(array).copy(), f"{node.name}_{index}")
+        )
         if old is not None and not old.uses() and not old.is_graph_output() and old.name is not None:
             del self.graph.initializers[old.name]
 
