@@ -50,8 +50,8 @@ class World:
         self.speed = rng.uniform(4, 10)
         self.junctions = self._junctions(rng)
         self.elements = [(label, self.line(path)) for label, path in self._elements()]
-        streets = [[(x.s, 0), (x.s, side * SIGHT)] for x in self.junctions for side in x.sides]
-        self.roads = [self.line(path, 10) for path in ([(self.start, 0), (self.end, 0)], *streets)]
+        streets = [[(x.s, 0.0), (x.s, side * SIGHT)] for x in self.junctions for side in x.sides]
+        self.roads = [self.line(path, 10) for path in [[(self.start, 0.0), (self.end, 0.0)], *streets]]
         self._traffic(rng)
 
     def place(self, s: np.ndarray | float, d: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:

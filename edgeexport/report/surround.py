@@ -64,7 +64,9 @@ def _wires(points: np.ndarray) -> list[np.ndarray]:
 def _labels(frame: Frame, is_map: bool) -> list[np.ndarray]:
     if is_map:
         return list(frame.map_labels("ego", 100)[1])
-    boxes = [] if frame.objects is None else moved(corners(frame.objects.boxes), frame.lidar2ego)
+    if frame.objects is None:
+        return []
+    boxes = moved(corners(frame.objects.boxes), frame.lidar2ego)
     return [line for points in boxes for line in _wires(points)]
 
 
@@ -98,7 +100,7 @@ def _from_above(
             draw(line, LABEL, 7 if seen.is_map else 3)
     draw(VEHICLE, WHITE, 2)
     for line, fill in strokes:
-        draw(line, fill, 3 if only_map else 1 if is_wide else 2)
+        draw(line, fill, 3 if only_map else 2)
     top, text = 0.0, round(TEXT * (1.5 if is_wide else 0.8))
     for seen in heads:
         for label, count in sorted(Counter(seen.found.classes.tolist()).items()):

@@ -53,7 +53,7 @@ class Agreement:
             for truth, found in zip(truths, head.decode(candidate, limit), strict=True):
                 hits = match(truth, found, head.geometry)
                 self._found.append((np.full(len(found), len(self.losses)), found.scores, found.classes, hits))
-                self._compare(truth, found[hits.all(1)])
+                self._compare(truth, found[np.flatnonzero(hits.all(1))])
                 counts.update(truth.classes.tolist())
                 loss += len(truth) - hits.mean(1).sum()
         self._truths.append(counts)
