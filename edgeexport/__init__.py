@@ -1,4 +1,4 @@
-"""Take a trained perception model to an edge NPU: `convert`, `check`, `benchmark`, `run` and `Runtime`."""
+"""Take a trained perception model to an edge NPU: `convert`, `finetune`, `check`, `benchmark` and `run`."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -9,10 +9,11 @@ if TYPE_CHECKING:
     from edgeexport.pipeline.benchmark import benchmark
     from edgeexport.pipeline.check import check
     from edgeexport.pipeline.convert import convert
+    from edgeexport.pipeline.finetune import finetune
     from edgeexport.pipeline.run import run
     from edgeexport.runtime import Runtime
 
-__all__ = ["Runtime", "UserError", "benchmark", "check", "convert", "run"]
+__all__ = ["Runtime", "UserError", "benchmark", "check", "convert", "finetune", "run"]
 
 
 def __getattr__(name: str) -> Any:

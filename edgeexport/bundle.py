@@ -5,12 +5,13 @@ import errno
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from edgeexport import staging
+from edgeexport import processes, staging
 from edgeexport.capture.onnx_file import load_onnx, ports_of
 from edgeexport.data.dataset import Loader, settle_inputs
 from edgeexport.data.inputs import Port
@@ -138,8 +139,23 @@ class Draft:
 
 @contextlib.contextmanager
 def writing(location: str | os.PathLike[str]) -> Iterator[Draft]:
-    """A draft that becomes the bundle at `location` when the block ends, and vanishes if it raises."""
+    """A draft that becomes the bundle at `location` when the block ends, and vanishes if it raises.
+
+    Of several processes only the first publishes its draft, and all wait for that.
+    """
     destination = Path(location).expanduser().resolve()
+    if processes.is_first():
+        with _publishing(location, destination) as draft:
+            yield draft
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            Path(scratch, "bundle").mkdir()
+            yield Draft(Path(scratch, "bundle"), Path(scratch), destination)
+    processes.gather(None)
+
+
+@contextlib.contextmanager
+def _publishing(location: str | os.PathLike[str], destination: Path) -> Iterator[Draft]:
     try:
         _check_destination(destination)
         with staging.workspace(destination) as scratch:

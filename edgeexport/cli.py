@@ -8,13 +8,17 @@ import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from edgeexport.errors import UserError
 
+if TYPE_CHECKING:
+    from edgeexport.report.report import Report
+
 MISSED_GOAL, BAD_INPUT, BUG, INTERRUPTED = 1, 2, 3, 130
+SHARED_COMMANDS = ("convert", "finetune", "check")  # by the processes of torchrun
 PATH = click.Path(path_type=Path)
 
 
@@ -47,13 +51,20 @@ class _Commands(click.Group):
     cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
 )
 @click.version_option(package_name="edgeexport")
-def cli() -> None:
+@click.pass_context
+def cli(context: click.Context) -> None:
     """Take a trained perception model to an edge NPU.
 
     \b
     SOURCE is a built-in recipe, a recipe file, model.onnx, model.pt2 or file.py:factory.
     Exit codes: 0 done, 1 a goal was missed, 2 bad input, 3 a bug in edgeexport.
     """
+    from edgeexport import processes
+
+    if context.invoked_subcommand in SHARED_COMMANDS:
+        context.with_resource(processes.together())
+    elif processes.launched_rank():
+        context.exit()
 
 
 def main() -> None:
@@ -83,6 +94,9 @@ def _parse_settings(_context: click.Context, _option: click.Parameter, texts: tu
 
 
 _weights = click.option("--weights", metavar="PATH", help="A safetensors or .pth file, or hf://owner/name.")
+_device = click.option(
+    "--device", metavar="DEVICE", help="Where float work runs: cpu, cuda or cuda:N. [default: cpu]"
+)
 _set = click.option(
     "--set",
     "settings",
@@ -115,9 +129,7 @@ def _recipe_options(command: Callable[..., None]) -> Callable[..., None]:
             callback=_parse_shapes,
             help="An input's shape. May be repeated.",
         ),
-        click.option(
-            "--device", metavar="DEVICE", help="Where calibration runs: cpu or cuda. [default: cpu]"
-        ),
+        _device,
         _set,
     ]
     for option in reversed(options):
@@ -130,6 +142,18 @@ def _write(file: Path, text: str) -> None:
     file.write_text(text, encoding="utf-8", newline="")
 
 
+def _finish(report: "Report", as_json: bool = False, junit: Path | None = None) -> None:
+    """Only the first process speaks. Were another to fail the goal too, torchrun would cut it short."""
+    from edgeexport import processes
+    from edgeexport.report import exports, terminal
+
+    if processes.is_first():
+        click.echo(json.dumps(report.to_json(), indent=1) if as_json else terminal.summary(report))
+        if junit is not None:
+            _write(junit, exports.junit(report))
+        sys.exit(0 if report.passed else MISSED_GOAL)
+
+
 @cli.command()
 @click.argument("source")
 @click.option("-o", "--out", type=PATH, required=True, help="The bundle's folder.")
@@ -137,11 +161,22 @@ def _write(file: Path, text: str) -> None:
 def convert(source: str, out: Path, samples: Path | None, **options: Any) -> None:
     """Convert a model, check it, and write a bundle."""
     from edgeexport.pipeline.convert import convert
-    from edgeexport.report import terminal
 
-    report = convert(source, samples, out, **options)
-    click.echo(terminal.summary(report))
-    sys.exit(0 if report.passed else MISSED_GOAL)
+    _finish(convert(source, samples, out, **options))
+
+
+@cli.command()
+@click.argument("source")
+@click.option("-o", "--out", type=PATH, required=True, help="The bundle's folder.")
+@_recipe_options
+def finetune(source: str, out: Path, samples: Path | None, **options: Any) -> None:
+    """Convert a model with quantization-aware training.
+
+    It learns from the float model, so it needs no labels. Run it again to resume after an interruption.
+    """
+    from edgeexport.pipeline.finetune import finetune
+
+    _finish(finetune(source, samples, out, **options))
 
 
 @cli.command()
@@ -152,17 +187,13 @@ def convert(source: str, out: Path, samples: Path | None, **options: Any) -> Non
 @click.option("--backend", type=click.Choice(["emulator", "qnn"]), default="emulator", show_default=True)
 @click.option("--junit", type=PATH, help="Also write the result as JUnit XML to this file.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+@_device
 @_set
 def check(bundle: Path, data: Path | None, junit: Path | None, as_json: bool, **options: Any) -> None:
     """Check a bundle on the emulated NPU against its source model."""
     from edgeexport.pipeline.check import check
-    from edgeexport.report import exports, terminal
 
-    report = check(bundle, data, **options)
-    click.echo(json.dumps(report.to_json(), indent=1) if as_json else terminal.summary(report))
-    if junit is not None:
-        _write(junit, exports.junit(report))
-    sys.exit(0 if report.passed else MISSED_GOAL)
+    _finish(check(bundle, data, **options), as_json, junit)
 
 
 @cli.command()

@@ -106,6 +106,20 @@ class Calibration(Section):
     percentile: Annotated[float, Field(gt=50, le=100)] = 99.99
 
 
+class Finetune(Section):
+    """Only `finetune` reads this."""
+
+    steps: PositiveInt = 500
+    batch: PositiveInt = 4  # samples a step, over all processes
+    learning_rate: PositiveFloat = 0.02  # in 8-bit quantization steps of each weight
+    schedule: Literal["constant", "cosine"] = "constant"
+    learn_scales: bool = False  # of 8-bit activations
+    loss: str | None = None  # "file.py:function" of the outputs and the sample; without one, distillation
+    distill: Annotated[float, Field(ge=0)] = 0.0  # the weight of distillation beside `loss`
+    samples: PositiveInt = 2000  # the most to train on
+    validation_samples: PositiveInt = 32
+
+
 class Recipe(Section):
     format: PositiveInt = FORMAT
     model: str
@@ -118,6 +132,7 @@ class Recipe(Section):
     precision: str = "auto"  # auto, int8, int16, grid16 or top:K
     max_latency: PositiveFloat | None = None  # ms
     calibration: Calibration = Calibration()
+    finetune: Finetune = Finetune()
     accuracy: Accuracy = Accuracy()
     overrides: dict[str, Override] = {}  # by module-path pattern
     rig: dict[str, str | None] = {}  # input name: a .npy file that fixes its value, or null

@@ -138,6 +138,7 @@ def _map_paths(document: dict[str, Any], change: Callable[[str], str]) -> dict[s
         "weights": path,
         "target": target,
         "calibration": each(lambda text: text if str(text).startswith(DRIVE) else path(text), only="data"),
+        "finetune": each(code, only="loss"),
         "rig": each(path),
         "swaps": each(code),
     }

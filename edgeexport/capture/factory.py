@@ -16,7 +16,7 @@ from edgeexport.errors import UserError, suggest
 
 def make_module(reference: str, /, *args: Any, **kwargs: Any) -> nn.Module:
     """Call the function, which must return a module."""
-    function = _find(reference)
+    function = find_function(reference)
     try:
         result = function(*args, **kwargs)
     except Exception as error:  # the user's code may raise anything
@@ -28,7 +28,7 @@ def make_module(reference: str, /, *args: Any, **kwargs: Any) -> nn.Module:
     return result
 
 
-def _find(reference: str) -> Callable[..., object]:
+def find_function(reference: str) -> Callable[..., object]:
     location, _, name = reference.rpartition(":")
     if not location:
         raise UserError(f"Expected file.py:function or package.module:function, found '{reference}'.")

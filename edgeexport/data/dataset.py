@@ -116,7 +116,12 @@ class Loader:
         inputs |= record.state() or self._first_state(inputs)
         exact = {name: _conform(x, name, self._specs[name], what)[0] for name, x in exact.items()}
         ordered = {name: inputs[name] for name in self._specs}
-        return Sample(record.name, ordered, picture, record.labels, region, exact, frame, tuple(notes))
+        extras = (
+            {name: x for name, x in raw.items() if name not in ordered} if isinstance(raw, Mapping) else {}
+        )
+        return Sample(
+            record.name, ordered, picture, record.labels, region, exact, frame, tuple(notes), extras
+        )
 
     def _first_state(self, inputs: Arrays) -> Arrays:
         """Zeros for what is fed back. An input is remembered as it is now, so no time has passed."""

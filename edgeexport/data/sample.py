@@ -56,6 +56,7 @@ class Sample:
     exact: Arrays = field(default_factory=dict)  # the frame's own values of inputs fed from the mounting
     frame: Frame | None = None
     notes: tuple[str, ...] = ()  # what any result on it must say
+    extras: Arrays = field(default_factory=dict)  # stored arrays that are no input, such as labels
 
 
 class Lazy(Sequence[T]):

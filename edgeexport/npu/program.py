@@ -1,5 +1,6 @@
 """A quantized model without its Q and DQ nodes: what the quantizer makes, and the NPU runs and prices."""
 
+import hashlib
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -42,6 +43,15 @@ class Program:
             {value: encoding.bits for value, encoding in self.stored.items()},
             {edge: encoding.bits for edge, encoding in self.read.items()},
         )
+
+    def digest(self) -> str:
+        """Tells two quantizations of a graph apart, by all their numbers."""
+        total = hashlib.sha256()
+        for encoding in (*self.stored.values(), *self.read.values()):
+            total.update(encoding.scale.tobytes() + encoding.zero_point.tobytes())
+        for integers in self.integers.values():
+            total.update(integers.tobytes())
+        return total.hexdigest()
 
 
 def following_activation(node: ir.Node) -> ir.Node | None:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from edgeexport.bundle import FLOAT, MODEL, SOURCE, Bundle
 from edgeexport.capture.load import open_source
+from edgeexport.capture.on_device import OnDevice
 from edgeexport.capture.onnx_file import OnnxSource, load_onnx
 from edgeexport.capture.source import MEMORY, Source
 from edgeexport.data.sample import Record
@@ -18,6 +19,7 @@ from edgeexport.npu.latency import estimate
 from edgeexport.npu.target import Target, load_target
 from edgeexport.pipeline.job import Data, Location, Model, builtin_name, given_data, is_drive, recipe_data
 from edgeexport.pipeline.recording import Recording
+from edgeexport.processes import select_device
 from edgeexport.recipe import Recipe
 from edgeexport.recipe_file import load_recipe
 from edgeexport.report.report import Report
@@ -32,13 +34,17 @@ def check(
     source: "Model | None" = None,
     weights: Location | None = None,
     backend: Literal["emulator", "qnn"] = "emulator",
+    device: str | None = None,
     settings: dict[str, Any] | None = None,
 ) -> Report:
     """Check a bundle on `data`, by default its held-out samples, against `source`, by default `source.onnx`.
 
     `settings` changes the goals for this check, as in `{"accuracy.agreement": 98}`. The bundle is only read.
+    `device` runs the reference. The emulator's integers are always computed on the CPU.
     """
-    opened = Bundle(bundle, settings)
+    device = device or "cpu"  # whichever made the bundle
+    opened = Bundle(bundle, {**(settings or {}), "device": device})
+    select_device(device)
     recipe, target, program = opened.recipe, load_target(opened.recipe.target), opened.program()
     float_model = load_onnx(opened.path / FLOAT)
     reference = _reference(opened, source, weights)
@@ -50,25 +56,27 @@ def check(
         if recipe.state:
             reference.expose_memory(loader.load(records[0]).inputs)
             _require_inputs(reference, recipe.inputs)
+        if device != "cpu":
+            reference = OnDevice(reference, loader.load(records[0]).inputs, device)
         recording = Recording(reference, records, loader, recipe, Path(scratch, "source"))
-        judge, device = (
+        judge, other = (
             Judge(recipe.outputs, recipe.accuracy, float_model.graph),
             _backend(backend, opened, target),
         )
         result = check_export(
-            loader.samples(recording.records),
+            recording.samples,
             recording.outputs,
             float_model,
             program,
             target,
             judge,
             reference_name=reference.description,
-            feed=lambda sample: loader.for_bundle(sample.inputs),
-            backend=device,
+            feed=recording.feeds,
+            backend=other,
             backend_name=backend,
             float_file=opened.path / FLOAT,
         )
-        result = recording.extend(result, judge, lambda: device or Emulator(program, target).run)
+        result = recording.extend(result, judge, lambda: other or Emulator(program, target).run)
     on_builtin = data is None and recipe.calibration.data is None
     return Report(
         model=opened.path.resolve().name,

@@ -2,12 +2,13 @@
 
 import ctypes
 import gc
+import math
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
 import onnx_ir as ir
 
@@ -26,6 +27,7 @@ from edgeexport.npu.qdq import is_quantized, read_qdq, write_qdq
 from edgeexport.npu.target import Target
 from edgeexport.pipeline.job import BUILTIN_NOTE, Data, Job, Location, Model, Options, builtin_name, open_job
 from edgeexport.pipeline.recording import Recording, finite_outputs, leading_to
+from edgeexport.processes import gather, is_first, require_same
 from edgeexport.progress import note
 from edgeexport.quantize import Quantized, quantize
 from edgeexport.recipe import OutputSpec, Recipe
@@ -33,6 +35,13 @@ from edgeexport.report.report import Report
 from edgeexport.rewrite import Rewritten, rewrite
 from edgeexport.verify import Judge, infer_kinds
 from edgeexport.verify.check import check_export
+
+if TYPE_CHECKING:
+    from edgeexport.training.trainer import Trained
+
+Tune = Callable[[Quantized, Judge], "Trained"]
+Prepare = Callable[[Job, Sequence[Record], bundle.Draft], Tune]
+"""Gets training ready while the source is still open, from the records that are not held out."""
 
 
 def convert(
@@ -43,26 +52,46 @@ def convert(
     `model` is a live module, which stays as it is, or any SOURCE of the command line. `samples` is a path or
     any iterable of samples. A missed goal raises nothing: see `passed`. Bad input raises `UserError`.
     """
-    out = Path(tempfile.mkdtemp(prefix="edgeexport-")) if out is None else Path(out).expanduser()
+    return write_bundle(model, samples, output_folder(out), options)
+
+
+def output_folder(out: Location | None) -> Path:
+    if out is None:
+        return Path(gather(tempfile.mkdtemp(prefix="edgeexport-") if is_first() else "")[0])
+    return Path(out).expanduser()
+
+
+def write_bundle(
+    model: Model, samples: Data | None, out: Path, options: Options, prepare: Prepare | None = None
+) -> Report:
     with bundle.writing(out) as draft:
         job = open_job(model, options)
-        records = job.calibration_data(samples, draft.path / bundle.SAMPLES, draft.scratch)
+        most = job.recipe.finetune.samples if prepare else 0
+        records = job.calibration_data(samples, draft.path / bundle.SAMPLES, draft.scratch, most)
         calibration, held_out = split_sequences(records, job.recipe)
 
         captured = capture_job(job, calibration, records, draft.scratch)
+        captured.held_out = len(held_out)
         save(captured.model, draft.path / bundle.SOURCE)
         reference = Recording(job.source, held_out, captured.loader, job.recipe, draft.scratch / "held_out")
         name, recipe, target, reference_name = job.name, job.recipe, job.target, job.source.description
         draft.write_recipe(_repeatable(job, draft.path), target)
         draft.write_split(calibration, held_out)
+        unseen = {record.name for record in held_out}
+        tune = prepare and prepare(job, [x for x in records if x.name not in unseen], draft)
         del job  # the source's weights and buffers would otherwise add to the peak of memory
 
         rewritten, judge, quantized = rewrite_and_quantize(captured, target, recipe)
+        trained = tune(quantized, judge) if tune else None
+        if trained is not None:
+            quantized.program = trained.program
+            quantized.notes.append(str(trained))
         save(quantized.float_model, draft.path / bundle.FLOAT)
         exported = write_qdq(quantized.program)
         save(exported, draft.path / bundle.MODEL)
         write_parts(exported, draft.path / bundle.PARTS)
 
+        require_same(quantized.program.digest(), "their quantized model")
         program = read_qdq(load_onnx(draft.path / bundle.MODEL))  # what is judged is the file
         report = Report(
             model=name,
@@ -74,18 +103,19 @@ def convert(
             curve=quantized.curve,
             notes=[*captured.notes, *quantized.notes],
             max_latency=recipe.max_latency,
+            finetune=trained.summary if trained else None,
             bundle=out,
         )
         if held_out:
             check = check_export(
-                captured.loader.samples(reference.records),
+                reference.samples,
                 reference.outputs,
                 quantized.float_model,
                 program,
                 target,
                 judge,
                 reference_name=reference_name,
-                feed=lambda sample: captured.loader.for_bundle(sample.inputs),
+                feed=reference.feeds,
                 float_file=draft.path / bundle.FLOAT,
             )
             report.check = reference.extend(check, judge, lambda: Emulator(program, target).run)
@@ -102,6 +132,7 @@ class Captured:
     notes: list[str]
     calibration: Sequence[Record]  # with the float model's state
     history: Recording | None  # of a model with state: every frame up to those
+    held_out: int = 0  # how many samples the check will see
 
 
 def capture_job(
@@ -157,9 +188,10 @@ def rewrite_and_quantize(
     judge = Judge(recipe.outputs, recipe.accuracy, rewritten.model.graph)
     if not fold_only:
         feeds = Lazy(captured.loader.for_bundle, feeds)
+    planner = judge.foreseeing(captured.held_out or math.inf)
     runs_free = not (judge.state_reorders or fold_only)  # as the check will
     trial_run = captured.history.run_free if captured.history and runs_free else None
-    return rewritten, judge, quantize(rewritten.model, feeds, target, recipe, judge, trial_run)
+    return rewritten, judge, quantize(rewritten.model, feeds, target, recipe, planner, trial_run)
 
 
 def _return_freed_memory() -> None:

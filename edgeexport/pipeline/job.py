@@ -22,6 +22,7 @@ from edgeexport.data.live import spool
 from edgeexport.data.sample import Record
 from edgeexport.errors import UserError, suggest
 from edgeexport.npu.target import Target, load_target
+from edgeexport.processes import select_device
 from edgeexport.progress import note
 from edgeexport.recipe import DRIVE, InputSpec, Recipe
 from edgeexport.recipe_file import load_recipe
@@ -75,17 +76,18 @@ class Job:
             recipe.state[name] = NEXT + name
         return Loader(recipe)
 
-    def calibration_data(self, data: Data | None, folder: Path, scratch: Path) -> list[Record]:
+    def calibration_data(self, data: Data | None, folder: Path, scratch: Path, most: int = 0) -> list[Record]:
         """The given data, else the recipe's, else the built-in data. Live samples are kept in `folder`.
 
-        The inputs are settled with its first sample.
+        The inputs are settled with its first sample. `most` lets more live samples in than calibration needs.
         """
         calibration = self.recipe.calibration
+        limit = max(2 * calibration.samples, most)
         if isinstance(data, str | os.PathLike):
             calibration.data = str(data if is_drive(data) else Path(data).expanduser().resolve())
         elif data is not None:
             names = self.recipe.supplied(input_names(self.recipe, self.source.ports))
-            spool(data, folder, names, limit=2 * calibration.samples)
+            spool(data, folder, names, limit)
             calibration.data = str(folder)
         if calibration.data is None:
             note(f"No data given: using {builtin_name(self.recipe)}.")
@@ -93,7 +95,7 @@ class Job:
         self.settle(records[0])
         if self.recipe.state and isinstance(data, Sequence) and not isinstance(data, str):
             shutil.rmtree(folder)  # only now is it known that neighbours must stay together
-            spool(data, folder, names, limit=2 * calibration.samples, consecutive=True)
+            spool(data, folder, names, limit, consecutive=True)
             records = recipe_data(self.recipe, scratch)
         return records
 
@@ -150,21 +152,11 @@ def open_job(model: Model, options: Options) -> Job:
         raise UserError(
             f"Expected a torch.nn.Module, a path or a recipe's name, found {type(model).__name__}."
         )
-    _check_device(recipe.device)
+    select_device(recipe.device)
     target = load_target(recipe.target)
     job = Job(name, recipe, target, open_source(recipe, module), is_live=module is not None)
     _apply_shapes(job, options.get("shape") or {})
     return job
-
-
-def _check_device(device: str) -> None:
-    if device != "cpu":
-        import torch
-
-        if (torch.device(device).index or 0) >= torch.cuda.device_count():
-            raise UserError(
-                f"The device is {device}, but there are {torch.cuda.device_count()} GPUs. Use --device cpu."
-            )
 
 
 def _apply_shapes(job: Job, shapes: Shapes) -> None:

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from edgeexport.data.sample import Lazy, Record, Sample
 from edgeexport.data.sequences import State, sequences_of
 from edgeexport.errors import UserError
 from edgeexport.graph import Arrays
+from edgeexport.processes import pooled, share
 from edgeexport.progress import track
 from edgeexport.recipe import Recipe
 from edgeexport.verify import Judge
@@ -34,39 +36,70 @@ class Recording:
         self._loader, self._recipe, self._folder = loader, recipe, folder
         self._positions = {record.name: index for index, record in enumerate(records)}
         self._places = [place for frames in sequences_of(records, recipe) for place in range(len(frames))]
-        self._moved: list[int] = []
-        self.records = list(records)
-        state = State(recipe)
-        for index, record in enumerate(track(records, f"Running {source.description}")):
-            if self._places[index] and recipe.state:
-                write_arrays(self._file("state", index), state.values)
-                record = dataclasses.replace(record, state=functools.partial(self._read, "state", index))
-            self.records[index], sample = record, loader.load(record)
-            outputs = finite_outputs(source, sample)
-            state.advance(sample.inputs, outputs)
-            write_arrays(self._file("float", index), outputs)
-            if sample.exact and len(self._moved) < EXACT_SAMPLES:
-                write_arrays(self._file("exact", index), source.run(sample.inputs | sample.exact))
-                self._moved.append(index)
+        # What one process must run by itself: a sequence if there is state, else a frame.
+        starts = [index for index, place in enumerate(self._places) if not (place and recipe.state)]
+        self._runs = [range(*ends) for ends in itertools.pairwise([*starts, len(records)])]
+        self.records, moved = list(records), []
+        for index, arrays in pooled(self._record(source, records)):
+            for kind, values in arrays.items():
+                write_arrays(self._file(kind, index), values)
+            if "state" in arrays:
+                state = functools.partial(self._read, "state", index)
+                self.records[index] = dataclasses.replace(records[index], state=state)
+            if "exact" in arrays:
+                moved.append(index)
+        self._moved = sorted(moved)[:EXACT_SAMPLES]
+
+    def _own_frames(self, description: str) -> Iterable[int]:
+        return track([*itertools.chain(*share(self._runs))], description)
+
+    def _record(self, source: Source, records: Sequence[Record]) -> Iterator[tuple[int, dict[str, Arrays]]]:
+        state, exact = State(self._recipe), 0
+        for index in self._own_frames(f"Running {source.description}"):
+            record, arrays = records[index], {}
+            if self._places[index] and self._recipe.state:
+                arrays["state"] = state.values
+                record = dataclasses.replace(record, state=state.values.copy)
+            sample = self._loader.load(record)
+            arrays["float"] = finite_outputs(source, sample)
+            state.advance(sample.inputs, arrays["float"])
+            if sample.exact and exact < EXACT_SAMPLES:
+                arrays["exact"], exact = source.run(sample.inputs | sample.exact), exact + 1
+            yield index, arrays
+
+    @property
+    def samples(self) -> Sequence[Sample]:
+        return self._loader.samples(self.records)
+
+    def feeds(self, sample: Sample) -> Arrays:
+        """The sample's inputs as the bundle takes them."""
+        return self._loader.for_bundle(sample.inputs)
 
     def outputs(self, sample: Sample) -> Arrays:
         return self._read("float", self._positions[sample.name])
 
-    def run_free(self, backend: Backend) -> Iterator[tuple[Arrays, Arrays]]:
-        """For every frame, the recorded outputs and those of `backend`, which runs on its own state."""
-        state = State(self._recipe)
-        for index, record in enumerate(track(self.records, "Running free")):
-            inputs = self._loader.load(record).inputs | (state.values if self._places[index] else {})
-            outputs = backend(self._loader.for_bundle(inputs))
-            state.advance(inputs, outputs)
-            yield self._read("float", index), outputs
+    def run_free(self, backend: Backend) -> Sequence[tuple[Arrays, Arrays]]:
+        """For every frame, the recorded outputs and those of `backend`, which runs on its own state.
+
+        They are read from disk, and hold until the next call.
+        """
+
+        def frames() -> Iterator[tuple[int, Arrays]]:
+            state = State(self._recipe)
+            for index in self._own_frames("Running free" if self._recipe.state else "Emulating"):
+                inputs = self.samples[index].inputs | (state.values if self._places[index] else {})
+                outputs = backend(self._loader.for_bundle(inputs))
+                state.advance(inputs, outputs)
+                yield index, outputs
+
+        for index, outputs in pooled(frames()):
+            write_arrays(self._file("free", index), outputs)
+        return Lazy(functools.partial(self._pair, "float", "free"), range(len(self.records)))
 
     def extend(self, check: Check, judge: Judge, open_backend: Callable[[], Backend]) -> Check:
         """Add what single frames do not show: the drift of the state, and the price of a steady rig."""
         if self._recipe.state:
-            for index, (_, outputs) in enumerate(self.run_free(open_backend())):
-                write_arrays(self._file("free", index), outputs)
-            pairs = Lazy(functools.partial(self._pair, "float", "free"), range(len(self.records)))
+            pairs = self.run_free(open_backend())
             verdict, drift = add_drift(check.verdict, judge, pairs, self._places)
             check = dataclasses.replace(check, verdict=verdict, drift=drift)
         if self._moved:

@@ -54,8 +54,7 @@ def calibrate(
     halves = (slice(0, None, 2), slice(1, None, 2)) if len(feeds) >= SPLIT_FROM else (slice(None),) * 2
     first, second = (feeds[half] for half in halves)
     groups = Groups(work)
-    generator = torch.Generator().manual_seed(recipe.seed)
-    channels, references = gather_statistics(work, groups, first, recipe.device, generator)
+    channels, references = gather_statistics(work, groups, first, recipe.device, recipe.seed)
     centre_channels(work, groups, channels)
     equalize(work, groups, channels)
     work.commit()

@@ -11,6 +11,7 @@ from torch import Tensor
 from edgeexport.graph import Arrays, is_constant
 from edgeexport.ops import Executor
 from edgeexport.ops.executor import Compute
+from edgeexport.processes import gather, share
 from edgeexport.progress import track
 from edgeexport.quantize.flow import Tap, tapped
 from edgeexport.quantize.ranges import Ranges
@@ -81,7 +82,7 @@ def _count_magnitudes(
 
     executor = Executor(graph, device)
     with torch.no_grad():
-        for feed in track(feeds, "Counting values"):
+        for feed in track(share(feeds), "Counting values"):
             counted.clear()
             executor.run(feed, step)
-    return counts
+    return dict(zip(counts, np.sum(gather([*counts.values()]), 0), strict=True))

@@ -69,22 +69,27 @@ class Layer:
         mean, power = self._sums / self.count
         return (power - mean**2).clamp(min=0).sqrt()
 
-    def observe(self, x: Tensor, y: Tensor, generator: torch.Generator) -> None:
-        """Merge one sample into the statistics, by Chan's update, which float32 carries well."""
+    def draw(self, x: Tensor, y: Tensor, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Some of one sample's input patches, and the sums of their results and of the squares of those."""
         grid = (len(y), *y.shape[2:])
-        chosen = torch.randperm(math.prod(grid), generator=generator)[:POSITIONS].sort().values
-        positions = tuple(map(torch.from_numpy, np.unravel_index(chosen.numpy(), grid)))
+        chosen = np.sort(random.choice(math.prod(grid), min(POSITIONS, math.prod(grid)), replace=False))
+        positions = tuple(map(torch.from_numpy, np.unravel_index(chosen, grid)))
         results = y.movedim(1, -1)[positions].cpu().double()
-        self._sums += torch.stack([results.sum(0), results.square().sum(0)])
-        rows = self._windows(x)[positions].flatten(1)
+        sums = torch.stack([results.sum(0), results.square().sum(0)])
+        return self._windows(x)[positions].flatten(1).contiguous().cpu().numpy(), sums.numpy()
+
+    def observe(self, patches: np.ndarray, sums: np.ndarray, device: str) -> None:
+        """Merge what was drawn of a sample into the statistics, by Chan's update, which suits float32."""
+        rows = torch.from_numpy(patches).to(device)
+        self._sums += torch.from_numpy(sums)
         mean = rows.mean(0)
         total = self.count + len(rows)
-        drift = (mean - self.mean.to(x.device).flatten()) * math.sqrt(self.count * len(rows) / total)
+        drift = (mean - self.mean.to(device).flatten()) * math.sqrt(self.count * len(rows) / total)
         blocks = len(self.mean) * self.blocks
         centred = torch.cat([rows - mean, drift[None]]).reshape(len(rows) + 1, blocks, -1).transpose(0, 1)
         if not self.count:
-            self.scatter = x.new_zeros(blocks, centred.shape[2], centred.shape[2])
-        if x.device.type == "cpu" and centred.shape[2] >= 256:  # half the work, for one triangle
+            self.scatter = rows.new_zeros(blocks, centred.shape[2], centred.shape[2])
+        if device == "cpu" and centred.shape[2] >= 256:  # half the work, for one triangle
             for block, part in zip(self.scatter.numpy(), centred.contiguous().numpy(), strict=True):
                 ssyrk(1.0, part.T, 1.0, block.T, overwrite_c=True)
         else:

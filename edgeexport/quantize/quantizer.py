@@ -4,12 +4,15 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
+from torch import Tensor
 
+from edgeexport.data.sample import Lazy
 from edgeexport.graph import Arrays
 from edgeexport.npu.emulator import Emulator
 from edgeexport.npu.program import Program
 from edgeexport.npu.target import Target
-from edgeexport.progress import note, track
+from edgeexport.processes import mapped
+from edgeexport.progress import note
 from edgeexport.quantize.allocate import Allocator, Plan
 from edgeexport.quantize.calibrate import calibrate
 from edgeexport.quantize.damage import tabulate_damage
@@ -26,6 +29,7 @@ Backend = Callable[[Arrays], Arrays]
 class Quantized:
     float_model: ir.Model  # the graph that was quantized: the same function, with balanced channels
     program: Program
+    patch_means: dict[ir.Node, Tensor]  # what the filters of each of the program's layers see on average
     curve: list[CurvePoint] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -41,13 +45,14 @@ def quantize(
     """`trial_run` gives (reference, candidate) pairs to confirm plans with, in place of single samples."""
     calibrated = calibrate(model, feeds, target, recipe, judge)
     flow = calibrated.ranges.flow
+    means = {node: layer.mean for node, layer in calibrated.work.layers.items()}
     restrict_widths(flow, recipe.overrides)
     preset, _, count = recipe.precision.partition(":")
     if preset == "top":
         widen_most_sensitive(flow, tabulate_damage(calibrated.ranges), int(count))
     if preset != "auto" or not flow.units:
         widths = fixed_widths(flow, target, "grid16" if preset in ("top", "auto") else preset)
-        return Quantized(calibrated.float_model, calibrated.build(widths))
+        return Quantized(calibrated.float_model, calibrated.build(widths), means)
 
     def run(plan: Plan) -> Verdict:
         note(f"Trying a plan of {plan.latency_ms:.2f} ms (estimate) ...")
@@ -56,9 +61,8 @@ def quantize(
             return judge.compare(trial_run(backend), intervals=False)
         pairs: list[tuple[Arrays, Arrays]] = []
         for part, references in calibrated.known:
-            pairs += [
-                (want, backend(part[index])) for index, want in enumerate(track(references, "Emulating"))
-            ]
+            outputs = mapped(Lazy(backend, part).__getitem__, len(references), "Emulating")
+            pairs += zip(references, outputs, strict=True)
             verdict = judge.compare(pairs, intervals=False)
             if room(verdict) == 1:  # as predicted: more samples would not change the choice
                 break
@@ -66,7 +70,7 @@ def quantize(
 
     allocator = Allocator(flow, target, tabulate_damage(calibrated.ranges))
     trial = (
-        find_plan(allocator, run)
+        find_plan(allocator, run, detects=bool(judge.heads(calibrated.known[0][1][0])))
         if recipe.max_latency is None
         else fit_latency(allocator, recipe.max_latency, run)
     )
@@ -76,5 +80,9 @@ def quantize(
             "No plan meets the accuracy goal on the calibration data; this is the most accurate one."
         )
     return Quantized(
-        calibrated.float_model, calibrated.build(trial.plan.widths), trace_curve(allocator, trial), notes
+        calibrated.float_model,
+        calibrated.build(trial.plan.widths),
+        means,
+        trace_curve(allocator, trial),
+        notes,
     )

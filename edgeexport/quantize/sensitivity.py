@@ -19,7 +19,7 @@ from edgeexport.errors import UserError
 from edgeexport.graph import Arrays, attributes, is_float, origin, shape, size
 from edgeexport.ops import Executor, Kind, lookup
 from edgeexport.ops.executor import Compute
-from edgeexport.progress import track
+from edgeexport.processes import mapped
 from edgeexport.quantize.flow import Flow, Tap, tapped
 from edgeexport.quantize.histogram import Histogram
 from edgeexport.quantize.rounding import Rounded
@@ -78,21 +78,35 @@ def measure_sensitivity(
     result = Sensitivity(len(feeds), {tap: Histogram() for tap in taps}, dict.fromkeys(work.layers, 0.0))
     noise = {node: weights.noise for node, weights in rounded.items()}
     large = sum(size(value) for node in work.graph for value in node.outputs) > LARGE_GRAPH
-    executor, random = Executor(work.graph, device), np.random.default_rng(seed)
-    factors = []
-    for index, feed in enumerate(track(feeds, "Measuring sensitivity")):
-        probe = _Probe(result, noise, random, large)
+    executor, softmaxes = Executor(work.graph, device), [x for x in work.graph if x.op_type == "Softmax"]
+
+    def look(index: int) -> tuple[list[Histogram | None], list[float], list[float], Arrays]:
+        """One sample's findings for each tap, layer and Softmax, and its outputs."""
+        probe = _Probe(result, noise, np.random.default_rng([seed, 1, index]), large)
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(probe.pack, _unpack):
-            outputs = executor.run(feed, probe.step)
+            outputs = executor.run(feeds[index], probe.step)
             probe.backward(work.graph, outputs, judge)
-        if index < KEPT_SAMPLES:
-            result.references.append({name: x.detach().cpu().numpy() for name, x in outputs.items()})
-        total = sum(float(h.rounding(max(h.high - h.low, 0) / 255)) for h in probe.histograms.values())
+        return (
+            [probe.histograms.pop(tap, None) for tap in taps],
+            [probe.weights.get(node, 0.0) for node in work.layers],
+            [probe.peaks[node] for node in softmaxes],
+            {name: x.detach().cpu().numpy() for name, x in outputs.items()},
+        )
+
+    factors = []
+    for histograms, weights, peaks, outputs in mapped(look, len(feeds), "Measuring sensitivity"):
+        if len(result.references) < KEPT_SAMPLES:
+            result.references.append(outputs)
+        total = sum(float(h.rounding(max(h.high - h.low, 0) / 255)) for h in histograms if h is not None)
         factors.append(total**-EVENING if 0 < total < math.inf else 0.0)
-        for tap, histogram in probe.histograms.items():
-            result.histograms[tap].add(histogram, factors[-1])
-        for node, damage in probe.weights.items():
+        for tap, found in zip(taps, histograms, strict=True):
+            if found is not None:
+                result.histograms[tap].add(found, factors[-1])
+        for node, damage in zip(work.layers, weights, strict=True):
             result.weights[node] += factors[-1] * damage
+        for node, peak in zip(softmaxes, peaks, strict=True):
+            result.lowest_peak[node] = min(peak, result.lowest_peak.get(node, peak))
+        histograms.clear()  # ahead of the next backward pass
     for histogram in result.histograms.values():
         histogram.scale(1 / (sum(factors) or 1.0))
     result.weights = {node: total / (sum(factors) or 1.0) for node, total in result.weights.items()}
@@ -109,6 +123,7 @@ class _Probe:
         self.packed: dict[tuple[object, ...], tuple[StorageWeakRef, Tensor]] = {}
         self.histograms: dict[Tap, Histogram] = {}
         self.weights: dict[ir.Node, float] = {}
+        self.peaks: dict[ir.Node, float] = {}
         self.waiting: dict[Tap, Tensor] = {}  # values whose gradient has not come yet
         self.decisions: list[Tensor] = []
 
@@ -116,8 +131,7 @@ class _Probe:
         inputs = [None if x is None else self._watch((node, index), x) for index, x in enumerate(inputs)]
         outputs, first = compute(inputs), inputs[0] if inputs else None
         if node.op_type == "Softmax" and first is not None:
-            peak = float(first.detach().amax(attributes(node).get("axis", -1)).min())
-            self.total.lowest_peak[node] = min(peak, self.total.lowest_peak.get(node, peak))
+            self.peaks[node] = float(first.detach().amax(attributes(node).get("axis", -1)).min())
         if node in self.noise:
             outputs[0].register_hook(partial(self._weigh, node))
         return outputs

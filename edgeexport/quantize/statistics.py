@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch import Tensor
 from edgeexport.graph import Arrays, Edge
 from edgeexport.ops import Executor
 from edgeexport.ops.executor import Compute
-from edgeexport.progress import track
+from edgeexport.processes import mapped
 from edgeexport.quantize.channels import aligned
 from edgeexport.quantize.groups import Groups
 from edgeexport.quantize.workspace import Workspace
@@ -32,37 +33,43 @@ class ChannelRange:
 
 
 def gather_statistics(
-    work: Workspace, groups: Groups, feeds: Sequence[Arrays], device: str, generator: torch.Generator
+    work: Workspace, groups: Groups, feeds: Sequence[Arrays], device: str, seed: int
 ) -> tuple[dict[Edge, ChannelRange], list[Arrays]]:
     """Fill in every layer's statistics. Returns the ranges of labelled operands, and the first outputs."""
     references: list[Arrays] = []
     ranges: dict[Edge, ChannelRange] = {}
-
-    def observe(edge: Edge, x: Tensor) -> None:
-        labels = aligned(groups.readers[edge], edge[0].inputs[edge[1]])
-        low, high, mean = (_reduce(x, labels, how).cpu() for how in (torch.amin, torch.amax, torch.mean))
-        seen = ranges.setdefault(edge, ChannelRange(low, high, torch.zeros_like(mean)))
-        seen.low, seen.high, seen.mean = (
-            seen.low.minimum(low),
-            seen.high.maximum(high),
-            seen.mean + mean / len(feeds),
-        )
-
-    def step(node: ir.Node, inputs: list[Any], compute: Compute) -> Sequence[Tensor]:
-        for index, x in enumerate(inputs[:2]):
-            if x is not None and (node, index) in groups.readers and groups.readers[node, index].any():
-                observe((node, index), x)
-        outputs = compute(inputs)
-        if node in work.layers:
-            work.layers[node].observe(inputs[0], outputs[0], generator)
-        return outputs
-
+    edges = [edge for edge, labels in groups.readers.items() if labels.any()]
+    labels = {edge: aligned(groups.readers[edge], edge[0].inputs[edge[1]]) for edge in edges}
     executor = Executor(work.graph, device)
-    with torch.no_grad():
-        for feed in track(feeds, "Gathering statistics"):
-            outputs = executor.run(feed, step)
-            if len(references) < KEPT_SAMPLES:
-                references.append({name: x.cpu().numpy() for name, x in outputs.items()})
+
+    def look(index: int) -> tuple[list[Any], list[Any], Arrays]:
+        """One sample's findings for each edge and each layer, and its outputs."""
+        channels, patches, random = {}, {}, np.random.default_rng([seed, 0, index])
+
+        def step(node: ir.Node, inputs: list[Any], compute: Compute) -> Sequence[Tensor]:
+            for position, x in enumerate(inputs[:2]):
+                if (edge := (node, position)) in labels:
+                    hows = (torch.amin, torch.amax, torch.mean)
+                    channels[edge] = [_reduce(x, labels[edge], how).cpu().numpy() for how in hows]
+            outputs = compute(inputs)
+            if node in work.layers:
+                patches[node] = work.layers[node].draw(inputs[0], outputs[0], random)
+            return outputs
+
+        with torch.no_grad():
+            outputs = {name: x.cpu().numpy() for name, x in executor.run(feeds[index], step).items()}
+        return [channels[edge] for edge in edges], [patches[node] for node in work.layers], outputs
+
+    for channels, patches, outputs in mapped(look, len(feeds), "Gathering statistics"):
+        for edge, arrays in zip(edges, channels, strict=True):
+            low, high, mean = map(torch.from_numpy, arrays)
+            seen = ranges.setdefault(edge, ChannelRange(low, high, torch.zeros_like(mean)))
+            seen.low, seen.high = seen.low.minimum(low), seen.high.maximum(high)
+            seen.mean = seen.mean + mean / len(feeds)
+        for layer in work.layers.values():
+            layer.observe(*patches.pop(0), device)
+        if len(references) < KEPT_SAMPLES:
+            references.append(outputs)
     for layer in work.layers.values():
         layer.finish()
     return ranges, references

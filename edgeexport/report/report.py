@@ -26,6 +26,7 @@ class Report:
     notes: list[str] = field(default_factory=list)
     check: "Check | None" = None  # None: unverified
     max_latency: float | None = None  # ms
+    finetune: dict[str, Any] | None = None  # how training went
     bundle: Path | None = None  # printed but not saved, so that a bundle can move
 
     @property
@@ -65,6 +66,7 @@ class Report:
             "status": self.status,
             "max_latency_ms": self.max_latency,
             **({"check": self.check.to_json()} if self.check else {}),
+            **({"finetune": self.finetune} if self.finetune else {}),
             **self.estimate.to_json(),
             "target": self.target,
             "rewrites": self.rewrites.get("rewrites", []),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from edgeexport.npu.emulator import Emulator
 from edgeexport.npu.program import Program
 from edgeexport.npu.target import Target
 from edgeexport.ops import Executor, open_session
+from edgeexport.processes import mapped
 from edgeexport.progress import track
 from edgeexport.verify.detections import Detections
 from edgeexport.verify.diagnosis import Suspect, diagnose
@@ -106,9 +107,11 @@ def check_export(
     scenes: dict[int, Callable[[Sample], Scene | DrivingScene]] = {}  # no sample is kept
 
     def pairs() -> Iterator[tuple[Arrays, Arrays]]:
-        for index, sample in enumerate(track(samples, "Checking")):
-            feeds = feed(sample)
-            want, got = reference(sample), (backend or emulator.run)(feeds)
+        load = lru_cache(1)(samples.__getitem__)
+        results = mapped(lambda index: (backend or emulator.run)(feed(load(index))), len(samples), "Checking")
+        for index, got in enumerate(results):
+            sample = load(index)
+            feeds, want = feed(sample), reference(sample)
             yield want, got  # the judge rejects wrong shapes before anything below reads them
             names.append(sample.name)
             notes.update(dict.fromkeys(sample.notes))

@@ -16,15 +16,17 @@ from edgeexport.verify.detections import Head
 CLASS_TOLERANCE = 0.15  # twice the KL divergence, for each confident detection, that costs about 4 AP
 # A few detections hold most of the squared error, yet each can be lost only once. Measured as the ratio of
 # the quantizer's predicted damage to the AP that plans for a pretrained detector lost.
-HEAVY_TAIL = 7.5
+HEAVY_TAIL = 8.5
 CHANNEL_TOLERANCE = 0.02  # of a small channel's power; it counts as lost from 0.1
 SMALL_CHANNEL = 0.01  # of the mean power
 
 
-def detection_features(head: Head, outputs: Mapping[str, torch.Tensor], accuracy: Accuracy) -> torch.Tensor:
+def detection_features(
+    head: Head, outputs: Mapping[str, torch.Tensor], anchor: Mapping[str, torch.Tensor], accuracy: Accuracy
+) -> torch.Tensor:
     """Class divergence in every row, and the error in place of the rows that are near confident or above."""
     probabilities, coordinates = head.read(outputs)
-    fixed = probabilities.detach()
+    fixed, fixed_places = (x.detach() for x in head.read(anchor))
     # Fisher's metric: KL is half the sum of dp**2 / p, and a sigmoid's two outcomes add up to p (1 - p).
     variance = fixed if head.softmax else fixed * (1 - fixed)
     floor = (
@@ -36,16 +38,19 @@ def detection_features(head: Head, outputs: Mapping[str, torch.Tensor], accuracy
     confident = torch.sigmoid(
         2 * (torch.logit(head.foreground(fixed).amax(-1, keepdim=True), 1e-6) - threshold)
     )
-    places = coordinates * confident.sqrt() / head.geometry.tolerance(coordinates.detach())
+    places = coordinates * confident.sqrt() / head.geometry.tolerance(fixed_places)
 
     allowed = confident.sum().clamp(min=1) * max(100 - accuracy.agreement, 0.1) / 4 * HEAVY_TAIL
     return torch.cat([classes.flatten(), places.flatten()]) / allowed.sqrt()
 
 
-def tensor_features(output: torch.Tensor, axes: Sequence[Channels], accuracy: Accuracy) -> torch.Tensor:
+def tensor_features(
+    output: torch.Tensor, anchor: torch.Tensor, axes: Sequence[Channels], accuracy: Accuracy
+) -> torch.Tensor:
     """The error relative to the output's power or, in a channel far smaller than the rest, to its own."""
-    output = torch.nan_to_num(output, nan=0.0, posinf=0.0, neginf=0.0)
-    power = float(axes[0].power.mean()) * output.numel() if axes else float(output.detach().square().sum())
+    output = torch.where(anchor.isfinite(), output, 0.0).nan_to_num(0, 0, 0)
+    anchor = anchor.detach().nan_to_num(0, 0, 0)
+    power = float(axes[0].power.mean()) * output.numel() if axes else float(anchor.square().sum())
     weights = np.full([1] * output.ndim, 1 / ((power or 1.0) * 10 ** (-accuracy.sqnr_db / 10)))
     for channels in axes:
         small = channels.varying() & (channels.power < SMALL_CHANNEL * channels.power.mean())

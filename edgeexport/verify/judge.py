@@ -1,6 +1,7 @@
 """The comparison of an export's outputs with its source's, each output by its kind."""
 
 import copy
+import math
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -32,6 +33,7 @@ class Judge:
         self.state_reorders = any(self._state.intersection(rows.outputs) for rows in self._row_sets)
         self._as_tensors: set[str] = set()  # the places of the heads that `features` does not read as such
         self._channels: dict[str, list[Channels]] = {}
+        self._checked_on: float = math.inf
 
     def heads(self, outputs: Mapping[str, np.ndarray | torch.Tensor]) -> list[Head]:
         shapes = {name: tuple(outputs[name].shape) for name in self.outputs}
@@ -40,6 +42,12 @@ class Judge:
     def compare(self, pairs: Iterable[tuple[Arrays, Arrays]], intervals: bool = True) -> Verdict:
         """Judge (reference, candidate) pairs, one for each sample. No pair is kept."""
         return self._tally(pairs).verdict(self.accuracy, intervals)
+
+    def foreseeing(self, samples: float) -> "Judge":
+        """A judge that falls back from detections to tensors wherever a check on that few samples would."""
+        judge = copy.copy(self)
+        judge._checked_on = samples
+        return judge
 
     def fitted(self, references: Iterable[Arrays]) -> "Judge":
         """A judge whose `features` know the float outputs of many samples, and not only the one at hand.
@@ -59,22 +67,34 @@ class Judge:
         judge._channels = {name: t.channels for name, t in tally.tensors.items() if isinstance(t, RealTally)}
         return judge
 
-    def features(self, outputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    def aligned(self, fixed: Arrays, other: Arrays) -> Arrays:
+        """`other`, with the rows that follow a top-k in the order of `fixed`."""
+        other = dict(other)
+        for rows in self._row_sets:
+            other |= rows.align(fixed, other, self._state)
+        return other
+
+    def features(
+        self, outputs: Mapping[str, torch.Tensor], anchor: Mapping[str, torch.Tensor] | None = None
+    ) -> torch.Tensor:
         """A differentiable vector whose squared change is about 1 where an output reaches its goal.
 
         Integer and boolean outputs have no part in it, so it is empty if there are no others.
+        Its weights are those that suit `anchor`, by default the outputs themselves.
         """
+        anchor = outputs if anchor is None else anchor
         heads = [head for head in self.heads(outputs) if head.places not in self._as_tensors]
-        parts = [detection_features(head, outputs, self.accuracy) for head in heads]
+        parts = [detection_features(head, outputs, anchor, self.accuracy) for head in heads]
         for name in self.outputs:
             output = outputs[name]
             if output.is_floating_point() and not any(name in head.outputs for head in heads):
-                axes = self._channels[name] if name in self._channels else _own_channels(output)
-                parts.append(tensor_features(output, axes, _goals(self.outputs[name], self.accuracy)))
+                axes = self._channels[name] if name in self._channels else _own_channels(anchor[name])
+                goals = _goals(self.outputs[name], self.accuracy)
+                parts.append(tensor_features(output, anchor[name], axes, goals))
         return torch.cat(parts) if parts else torch.zeros(0)
 
     def _tally(self, pairs: Iterable[tuple[Arrays, Arrays]]) -> "_Tally":
-        tally = _Tally()
+        tally = _Tally(self._checked_on)
         for pair in pairs:
             reference, candidate = (dict(side) for side in pair)
             for name in self.outputs:
@@ -82,9 +102,7 @@ class Judge:
                 reference[name], candidate[name] = tally.finite(name, reference[name], candidate[name])
             if not tally.samples:
                 tally.start(self.outputs, self.heads(reference), reference)
-            for rows in self._row_sets:
-                candidate |= rows.align(reference, candidate, self._state)
-            tally.add(reference, candidate)
+            tally.add(reference, self.aligned(reference, candidate))
         return tally
 
 
@@ -112,7 +130,8 @@ def _require_alike(name: str, reference: Arrays, candidate: Arrays) -> None:
 class _Tally:
     """Everything that is kept of the samples seen so far."""
 
-    def __init__(self) -> None:
+    def __init__(self, checked_on: float) -> None:
+        self.checked_on = checked_on
         self.samples = 0
         self.tensors: dict[str, RealTally | ExactTally] = {}
         self.kinds: Mapping[str, OutputSpec] = {}
@@ -122,7 +141,7 @@ class _Tally:
         ] = {}  # output: the first sample that is not finite, and where
 
     def start(self, kinds: Mapping[str, OutputSpec], heads: list[Head], reference: Arrays) -> None:
-        self.kinds, self.agreements = kinds, [Agreement(head) for head in heads]
+        self.kinds, self.agreements = kinds, [Agreement(head, self.checked_on) for head in heads]
         for name, spec in kinds.items():
             array, classes = reference[name], spec.kind in ("class_logits", "class_scores")
             self.tensors[name] = (

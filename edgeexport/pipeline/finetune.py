@@ -1,0 +1,74 @@
+"""`convert`, with quantization-aware training between the quantizer and the export."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Unpack
+
+from edgeexport import processes
+from edgeexport.bundle import Draft
+from edgeexport.data.dataset import Loader, spread
+from edgeexport.data.sample import Record
+from edgeexport.data.sequences import sequences_of
+from edgeexport.errors import UserError
+from edgeexport.pipeline.convert import Tune, output_folder, write_bundle
+from edgeexport.pipeline.job import Data, Job, Location, Model, Options
+from edgeexport.pipeline.recording import Recording
+from edgeexport.recipe import Recipe
+from edgeexport.report.report import Report
+from edgeexport.training.losses import Loss
+from edgeexport.training.trainer import Trainer
+
+
+def finetune(
+    model: Model, samples: Data | None = None, out: Location | None = None, **options: Unpack[Options]
+) -> Report:
+    """As `convert`, but trained on the samples that are not held out. The recipe's `finetune` says how.
+
+    After an interruption, the same call resumes from the checkpoint that lies beside `out`.
+    """
+    out = output_folder(out)
+    checkpoint = Path(f"{out.resolve()}.checkpoint")
+
+    def prepare(job: Job, records: Sequence[Record], draft: Draft) -> Tune:
+        recipe, target, loader, loss = job.recipe, job.target, Loader(job.recipe), Loss(job.recipe.finetune)
+        parts = split_for_training(records, recipe)
+        training, validation = (
+            Recording(job.source, part, loader, recipe, draft.scratch / name)
+            for name, part in zip(("training", "validation"), parts, strict=True)
+        )
+        names = repr([[record.name for record in part] for part in parts])
+        return lambda quantized, judge: Trainer(
+            quantized, target, recipe, judge, loss, training, validation
+        ).train(checkpoint, names)
+
+    report = write_bundle(model, samples, out, options, prepare)
+    if processes.is_first():
+        checkpoint.unlink(missing_ok=True)
+    return report
+
+
+def split_for_training(records: Sequence[Record], recipe: Recipe) -> tuple[list[Record], list[Record]]:
+    """The frames to train on, and up to a quarter to validate on: whole sequences, if there are several."""
+    settings = recipe.finetune
+    if len(records) < 2:
+        raise UserError(
+            "finetune needs a sample to train on and one to validate on, besides those held out for the "
+            f"check, but {len(records)} is left. Give more data with --calib."
+        )
+    groups = sequences_of(records, recipe)
+    if len(groups) == 1:
+        cut = len(records) - max(min(len(records) // 4, settings.validation_samples), 1)
+        groups = [list(records[:cut]), list(records[cut:])] if recipe.state else [[x] for x in records]
+    wanted = math.ceil(settings.validation_samples * len(groups) / len(records))
+    count = max(min(wanted, len(groups) // 4), 1)
+    chosen = {(index + 1) * len(groups) // count - 1 for index in range(count)}
+    training, validation = (
+        [*itertools.chain(*(x for index, x in enumerate(groups) if (index in chosen) == side))]
+        for side in (False, True)
+    )
+    most = min(settings.samples, settings.steps * settings.batch)
+    if recipe.state:  # no frame may be skipped
+        return training[:most], validation
+    return spread(training, most), spread(validation, settings.validation_samples)

@@ -1,0 +1,1 @@
+"""Quantization-aware training of a program. `docs/finetuning.md` explains the method."""

@@ -1,0 +1,69 @@
+"""The state of a training run, and its file: plain tensors, written whole or not at all."""
+
+import os
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from edgeexport import processes
+from edgeexport.progress import note
+
+
+@dataclass
+class Progress:
+    step: Tensor  # how many have been taken
+    vector: Tensor
+    momentum: Tensor  # Adam's two moments
+    power: Tensor
+    average: Tensor  # of the recent vectors; this is what is validated
+    best: Tensor
+    history: Tensor  # [validations, 4]: step, loss, the worst load of a goal, whether it became the best
+
+    @classmethod
+    def start(cls, zeros: Tensor) -> "Progress":
+        vectors = (zeros.clone() for _ in range(5))
+        return cls(torch.zeros(()), *vectors, history=torch.zeros(0, 4, dtype=torch.float64))  # type: ignore[misc]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Only the first process touches the file. `run` tells which training it belongs to."""
+
+    path: Path
+    run: str
+
+    def save(self, progress: Progress) -> None:
+        if processes.is_first():
+            tensors = {name: x.detach().cpu() for name, x in vars(progress).items()}
+            partial = self.path.with_name(f"{self.path.name}.partial")
+            try:
+                with partial.open("wb") as stream:
+                    stream.write(safetensors.torch.save(tensors, {"run": self.run}))
+                    stream.flush()
+                    os.fsync(stream.fileno())
+                partial.replace(self.path)
+            finally:
+                partial.unlink(missing_ok=True)
+
+    def load(self, device: str) -> Progress | None:
+        tensors = processes.gather(self._read() if processes.is_first() else None)[0]
+        if tensors is None:
+            return None
+        on_host = ("step", "history")
+        return Progress(**{name: x if name in on_host else x.to(device) for name, x in tensors.items()})
+
+    def _read(self) -> dict[str, Tensor] | None:
+        if not self.path.is_file():
+            return None
+        try:
+            with safetensors.safe_open(self.path, "pt") as file:
+                if (file.metadata() or {}).get("run") == self.run:
+                    return {field.name: file.get_tensor(field.name).clone() for field in fields(Progress)}
+            note(f"{self.path} is of another model, data set or recipe, so training starts anew.")
+        except safetensors.SafetensorError:
+            note(f"{self.path} is damaged, so training starts anew.")
+        return None

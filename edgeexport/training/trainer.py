@@ -1,0 +1,198 @@
+"""The training loop. It takes steps on the simulation, and lets the emulator decide which one is kept."""
+
+import hashlib
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from edgeexport import processes
+from edgeexport.data.sample import Sample
+from edgeexport.errors import UserError
+from edgeexport.graph import Arrays
+from edgeexport.npu.emulator import Emulator
+from edgeexport.npu.program import Program
+from edgeexport.npu.target import Target
+from edgeexport.progress import note
+from edgeexport.quantize import Quantized
+from edgeexport.quantize.overrides import results
+from edgeexport.recipe import Recipe
+from edgeexport.training.checkpoint import Checkpoint, Progress
+from edgeexport.training.losses import Loss
+from edgeexport.training.parameters import Parameters, free_scales, trainable
+from edgeexport.training.simulation import Simulation
+from edgeexport.verify import Judge
+from edgeexport.verify.weights import find_wrong_weights
+
+VALIDATIONS = 10  # in a run, besides that of step 0
+SAVE_SECONDS = 60.0  # between checkpoints, where validations lie further apart
+MISSED = 1e9  # added to the load of a verdict with a fault
+
+
+class Examples(Protocol):
+    """Samples with what the float model made of them."""
+
+    @property
+    def samples(self) -> Sequence[Sample]: ...
+    def feeds(self, sample: Sample) -> Arrays: ...
+    def outputs(self, sample: Sample) -> Arrays: ...
+    def run_free(self, backend: Callable[[Arrays], Arrays]) -> Iterable[tuple[Arrays, Arrays]]: ...
+
+
+@dataclass(frozen=True)
+class Trained:
+    program: Program
+    summary: dict[str, Any]  # as report.json holds it
+
+    def __str__(self) -> str:
+        summary = self.summary
+        losses = {entry["step"]: entry["loss"] for entry in summary["validation"]}
+        start = f"Fine-tuned for {summary['steps']} steps on {summary['training_samples']} samples"
+        where = f"on {summary['validation_samples']} validation samples"
+        if not (best := summary["best_step"]):
+            return f"{start}. No step did better {where}, so this is the result of `convert`."
+        change = f"from {losses[0]:.4g} to {losses[best]:.4g}"
+        return f"{start}, and kept step {best}: {where} the loss fell {change}."
+
+
+class Trainer:
+    def __init__(
+        self,
+        quantized: Quantized,
+        target: Target,
+        recipe: Recipe,
+        judge: Judge,
+        loss: Loss,
+        training: Examples,
+        validation: Examples,
+    ) -> None:
+        self._quantized, self._target, self._recipe, self._settings = (
+            quantized,
+            target,
+            recipe,
+            recipe.finetune,
+        )
+        self._loss, self._training, self._validation = loss, training, validation
+        self._judge = judge.fitted(map(validation.outputs, validation.samples))
+        program = quantized.program
+        layers = trainable(program, quantized.patch_means)
+        ranged = [pattern for pattern, override in recipe.overrides.items() if override.range is not None]
+        given = [value for pattern in ranged for value in results(program.model.graph, pattern)]
+        learnt = free_scales(program, target, layers, given) if self._settings.learn_scales else []
+        self._parameters = Parameters(program, layers, learnt, recipe.seed, recipe.device)
+        self._simulation = Simulation(program, recipe.device)
+        self._interval = math.ceil(self._settings.steps / VALIDATIONS)
+
+    def train(self, file: Path, data: str) -> Trained:
+        """Resumes from `file` if that is of this very run. `data` names the samples."""
+        recipe, settings = self._recipe, self._settings
+        what = (self._quantized.program.digest(), settings, recipe.accuracy, recipe.seed, data)
+        run = hashlib.sha256(repr(what).encode()).hexdigest()
+        processes.require_same(run, "their calibrated model or their samples")
+        checkpoint = Checkpoint(file, run)
+        if (progress := checkpoint.load(recipe.device)) is None:
+            progress = Progress.start(self._parameters.zeros())
+            self._validate(progress)
+        else:
+            note(f"Resuming after step {int(progress.step)} from {file}.")
+        optimizer = torch.optim.Adam([progress.vector], eps=1e-15)
+        state = {"step": progress.step, "exp_avg": progress.momentum, "exp_avg_sq": progress.power}
+        optimizer.state[progress.vector] = state  # Adam updates these in place
+        saved = time.monotonic()
+        for step in range(int(progress.step), settings.steps):
+            decay = (
+                (1 + math.cos(math.pi * step / settings.steps)) / 2 if settings.schedule == "cosine" else 1
+            )
+            optimizer.param_groups[0]["lr"] = settings.learning_rate * decay
+            progress.vector.grad = self._gradient(progress.vector, step)
+            optimizer.step()
+            self._parameters.confine(progress.vector)
+            # At a constant rate the vector keeps wandering about the optimum; its mean lies nearer.
+            progress.average.lerp_(progress.vector, min(2 / self._interval, 1.0))
+            due = (step + 1) % self._interval == 0 or step + 1 == settings.steps
+            if due:
+                self._validate(progress)
+            if due or time.monotonic() - saved > SAVE_SECONDS:
+                checkpoint.save(progress)
+                saved = time.monotonic()
+        return self._result(progress)
+
+    def _gradient(self, vector: torch.Tensor, step: int) -> torch.Tensor:
+        """The mean over the step's samples, summed in their order however many processes share them."""
+        samples, batch = self._training.samples, self._settings.batch
+
+        def of_sample(position: int) -> np.ndarray:
+            epoch, place = divmod(step * batch + position, len(samples))
+            sample = samples[
+                int(np.random.default_rng([self._recipe.seed, epoch]).permutation(len(samples))[place])
+            ]
+            with torch.enable_grad():
+                leaf = vector.detach().requires_grad_()
+                outputs = self._simulation.run(self._training.feeds(sample), *self._parameters.realize(leaf))
+                loss = self._loss(outputs, sample, self._training.outputs(sample), self._judge)
+                if not loss.requires_grad and any(x.requires_grad for x in outputs.values()):
+                    return np.zeros(len(leaf), np.float32)  # as for a frame without objects
+                if not loss.requires_grad:
+                    raise UserError(
+                        "No output depends smoothly on a convolution or linear layer on the NPU, so there is "
+                        "nothing to train. Have the model return its scores, or use `convert`."
+                    )
+                return torch.autograd.grad(loss, leaf)[0].nan_to_num_(0, 0, 0).cpu().numpy()
+
+        total = np.zeros(len(vector), np.float32)
+        for gradient in processes.mapped(of_sample, batch):
+            total += gradient
+        return torch.from_numpy(total / batch).to(vector.device)
+
+    def _validate(self, progress: Progress) -> None:
+        """Run the averaged vector's program on the emulator, and keep it if it is the best so far."""
+        program, losses = self._parameters.program(progress.average), []
+        validation, device = self._validation, self._recipe.device
+
+        def pairs() -> Iterator[tuple[Arrays, Arrays]]:
+            frames = validation.run_free(Emulator(program, self._target).run)
+            for sample, (want, got) in zip(validation.samples, frames, strict=True):
+                outputs = {name: torch.tensor(array, device=device) for name, array in got.items()}
+                losses.append(float(self._loss(outputs, sample, want, self._judge)))
+                yield want, got
+
+        verdict = self._judge.compare(pairs(), intervals=False)
+        loss, load = float(np.mean(losses)), max((figure.load for figure in verdict.figures), default=0.0)
+        load += MISSED * bool(verdict.faults)
+        rows = progress.history.tolist()
+        if not rows and not math.isfinite(loss):
+            raise UserError(f"The loss ({self._loss.name}) is {loss} before any training. Make it finite.")
+        better = not rows or (
+            loss < min(row[1] for row in rows if row[3])
+            and load <= self._allowed_load(rows[0][2])
+            and not find_wrong_weights(self._quantized.float_model.graph, program)
+        )
+        if better:
+            progress.best.copy_(progress.average)
+        step = int(progress.step)
+        progress.history = torch.tensor([*rows, [step, loss, load, better]], dtype=torch.float64)
+        figures = "".join(f", {x.name} {x.value:.2f} {x.unit}" for x in verdict.figures if x.goal is not None)
+        note(f"Step {step} of {self._settings.steps}: loss {loss:.4g}{figures}{' (best)' if better else ''}")
+
+    def _allowed_load(self, first: float) -> float:
+        """Distillation may not lose agreement. A task loss may, short of missing a goal that was met."""
+        if self._settings.loss is None:
+            return first
+        return 1.0 if first <= 1 else math.inf
+
+    def _result(self, progress: Progress) -> Trained:
+        rows = progress.history.tolist()
+        summary = {
+            "loss": self._loss.name,
+            "steps": self._settings.steps,
+            "best_step": max(int(row[0]) for row in rows if row[3]),
+            "training_samples": len(self._training.samples),
+            "validation_samples": len(self._validation.samples),
+            "validation": [{"step": int(x[0]), "loss": x[1]} for x in rows if math.isfinite(x[1])],
+        }
+        return Trained(self._parameters.program(progress.best), summary)
