@@ -17,6 +17,8 @@ FIRST_BUDGET = 0.5  # of the damage that the goal allows; the rest is the margin
 DB_MARGIN = 1.5  # and 8 dB more, divided by the number of samples
 # A few samples measure AP roughly. Losing between these shares of what the goal allows confirms the plan.
 AP_AGREES = (0.3, 1.0)
+WIDEST_MARGIN = 1 / 3  # of the budget, down to which the margin for AP grows ...
+CHEAP = 5.0  # ... while 1% more time takes off this many percent of the damage
 BONUS = 0.02  # of the time, spent on further accuracy
 MOST_RUNS = 4
 LARGEST_STEP = 8.0  # by which one run may raise the damage
@@ -44,12 +46,17 @@ def room(verdict: Verdict) -> float:
     return min([*rooms, 0.25 if verdict.faults else LARGEST_STEP])
 
 
-def find_plan(allocator: Allocator, run: Callable[[Plan], Verdict]) -> Trial:
-    """The fastest plan that meets the goal with its margin; the most accurate if none does."""
+def find_plan(allocator: Allocator, run: Callable[[Plan], Verdict], detects: bool) -> Trial:
+    """The fastest plan that meets the goal with its margin; the most accurate if none does.
+
+    `detects` tells that a goal is in AP, which few samples predict and measure only roughly.
+    """
     trials: list[Trial] = []
     best, budget = None, FIRST_BUDGET
     while len(trials) < MOST_RUNS:
         cheapest = allocator.cheapest(budget) if best or len(trials) < MOST_RUNS - 1 else None
+        if cheapest and detects:
+            cheapest = _with_cheap_margin(allocator, cheapest, min(budget, FIRST_BUDGET) * WIDEST_MARGIN)
         plan = _improved(allocator, cheapest or allocator.quickest, BONUS if cheapest else math.inf)
         if best is not None and plan.cost > best.plan.cost - BONUS * best.plan.latency_ms:
             break
@@ -99,6 +106,18 @@ def trace_curve(allocator: Allocator, chosen: Trial) -> list[CurvePoint]:
         )
         for _, plan in sorted(plans.items())
     ]
+
+
+def _with_cheap_margin(allocator: Allocator, plan: Plan, least: float) -> Plan:
+    """A plan with less damage, down to `least`, for as long as that comes cheaply."""
+    for _ in range(8):
+        if plan.damage <= least:
+            break
+        safer = allocator.trade(plan.latency_ms / (CHEAP * plan.damage))
+        if safer.damage >= plan.damage:
+            break
+        plan = safer if safer.damage > least else allocator.cheapest(least) or safer
+    return plan
 
 
 def _improved(allocator: Allocator, plan: Plan, extra: float) -> Plan:

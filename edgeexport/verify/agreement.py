@@ -34,8 +34,9 @@ def match(truth: Detections, found: Detections, geometry: Geometry) -> np.ndarra
 class Agreement:
     """Collects the matches of one detection head."""
 
-    def __init__(self, head: Head) -> None:
+    def __init__(self, head: Head, checked_on: float) -> None:
         self.head = head
+        self._checked_on = checked_on  # only the objects of this many samples count towards FEWEST
         self.losses: list[float] = []  # for each sample, the objects missed, averaged over thresholds
         self._truths: list[Counter[int]] = []  # for each sample, the number of objects of each class
         self._found: list[tuple[np.ndarray, ...]] = []  # for each image: sample, score, class, hits
@@ -88,7 +89,7 @@ class Agreement:
             return f"the float model has over {MOST} {above} in one image"
         if self.head.geometry.in_metres and self._reach <= SMALLEST_SCENE:
             return f"they are matched in metres, but no coordinate exceeds {SMALLEST_SCENE:g}"
-        if self.objects < FEWEST:
+        if self.objects * min(self._checked_on / len(self._truths), 1) < FEWEST:
             return f"the float model has {self.objects} {above}, and AP needs {FEWEST}"
         return None
 
