@@ -144,8 +144,8 @@ def seed_petr(model: PETR) -> PETR:
     """Give the model seeded weights, for pixels with their mean removed but not scaled."""
     seeded.redraw(model)
     for module in model.modules():
-        if isinstance(module, DecoderLayer):  # else the brightness of a scene decides all scores at once
-            module.cross_attn.out_proj.weight.data *= seeded.BRANCH_GAIN
+        if isinstance(module, DecoderLayer):  # queries differ only in where they look, so they must focus
+            module.cross_attn.q_proj.weight.data *= 2
     scales = {
         module.conv_offset: (0.0, 0.5) for module in model.modules() if isinstance(module, DeformableConv)
     }
@@ -158,7 +158,7 @@ def seed_petr(model: PETR) -> PETR:
     ):
         layers[layer] = (0.0, 1.0)
     layers |= {model.cls_branch[-1]: seeded.CLASS_LOGITS, model.reg_branch[-1]: (0.0, 0.3)}
-    images, lidar2img = 58 * seeded.cloudy_images(6, 64, 160), seeded.camera_ring(6, 64, 160)
+    images, lidar2img = 58 * seeded.street_images(6, 64, 160), seeded.camera_ring(6, 64, 160)
     seeded.standardize(model, lambda: model(images, lidar2img), layers)
     return model
 

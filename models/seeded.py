@@ -70,6 +70,13 @@ def cloudy_images(count: int, height: int, width: int) -> Tensor:
     return images / images.std()
 
 
+def street_images(count: int, height: int, width: int) -> Tensor:
+    """Clouds with grain, whose exposure and tint differ as those of a vehicle's cameras do."""
+    clouds = cloudy_images(count, height, width) * torch.linspace(0.4, 1.4, count)[:, None, None, None]
+    grain, exposure = 0.25 * torch.randn(count, 1, height, width), 0.8 * torch.randn(count, 1, 1, 1)
+    return clouds + grain + exposure + 0.3 * torch.randn(count, 3, 1, 1)
+
+
 def camera_ring(cameras: int, height: int, width: int) -> Tensor:
     """`lidar2img` [cameras, 4, 4] of level cameras that look outwards, each with a 65 degree view."""
     focal = 0.79 * width

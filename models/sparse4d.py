@@ -217,7 +217,7 @@ def seed_sparse4d(model: Sparse4D) -> Sparse4D:
         elif isinstance(module, Refinement):
             layers[module.layers[-2]] = (0.0, 0.04)
             layers |= {module.cls_layers[-1]: seeded.CLASS_LOGITS, module.quality_layers[-1]: (2.0, 0.5)}
-    images, lidar2img = seeded.cloudy_images(6, 64, 160), seeded.camera_ring(6, 64, 160)
+    images, lidar2img = seeded.street_images(6, 64, 160), seeded.camera_ring(6, 64, 160)
     pose, timestamp = torch.eye(4, dtype=torch.float64)[None], torch.zeros(1, dtype=torch.float64)
     seeded.standardize(model, lambda: model.predict(images[None], lidar2img[None], pose, timestamp), layers)
     return model

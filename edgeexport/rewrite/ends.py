@@ -3,12 +3,10 @@
 import onnx_ir as ir
 
 from edgeexport.graph import HOST, is_constant, operand, shape, size
-from edgeexport.npu.latency import estimate
-from edgeexport.npu.presets import preset_widths
 from edgeexport.rewrite.draft import Draft
 from edgeexport.rewrite.engine import Engine
 from edgeexport.rewrite.evaluate import reads
-from edgeexport.rewrite.host import HOMOGENEOUS, _ancestors, _is_layer, _mark
+from edgeexport.rewrite.host import HOMOGENEOUS, ancestors, is_layer, mark_host, pays_on_host
 from edgeexport.rewrite.layout import VIEWS
 from edgeexport.rewrite.match import made_by
 from edgeexport.rewrite.rig import functions_of
@@ -29,7 +27,7 @@ def _descendants(graph: ir.Graph, values: set[ir.Value]) -> list[ir.Node]:
 
 def _is_geometry(node: ir.Node) -> bool:
     embeds = node.op_type in ("MatMul", "Gemm") and min(shape(node.outputs[0])[-2:], default=0) > HOMOGENEOUS
-    return not (embeds or _is_layer(node)) and size(node.outputs[0]) <= SMALL
+    return not (embeds or is_layer(node)) and size(node.outputs[0]) <= SMALL
 
 
 def pose_arithmetic(engine: Engine) -> None:
@@ -41,8 +39,8 @@ def pose_arithmetic(engine: Engine) -> None:
     small = functions_of(graph, graph.inputs, _is_geometry)
     wide = {value for value in graph.inputs if value.dtype == ir.DataType.DOUBLE}
     moving = set(small).intersection(_descendants(graph, wide))
-    moving |= _ancestors((value for node in moving for value in reads(node)), lambda _: True)
-    _mark(engine, moving, "host_pose", "it is pose or time arithmetic")
+    moving |= ancestors((value for node in moving for value in reads(node)), lambda _: True)
+    mark_host(engine, moving, "host_pose", "it is pose or time arithmetic")
 
 
 @rule("x / dt = x * (1 / dt), for a time step that the host computes in float64", "Div")
@@ -61,27 +59,13 @@ def multiply_by_rate(node: ir.Node, b: Draft) -> Replacement:
 def final_selection(engine: Engine) -> None:
     """Rows that a top-k selects and no layer reads again are decoded in float: sizes, angles and ids."""
     graph, target = engine.graph, engine.target
-    feeding = _ancestors(
-        (value for node in graph if _is_layer(node) for value in node.outputs), lambda _: True
-    )
+    feeding = ancestors((value for node in graph if is_layer(node) for value in node.outputs), lambda _: True)
     selected = {
         value for node in graph if node.op_type == "TopK" and node not in feeding for value in node.outputs
     }
     tail = [node for node in _descendants(graph, selected) if HOST not in node.metadata_props]
-    if all(target.refusal(node) for node in tail):
-        return
-
-    def latency() -> float:
-        return estimate(graph, preset_widths(graph, target, "grid16"), target).latency_ms
-
-    before = latency()
-    for node in tail:
-        node.metadata_props[HOST] = "on trial"
-    affordable = latency() <= before * (1 + ALLOWANCE) + target.host.crossing_ms
-    for node in tail:
-        del node.metadata_props[HOST]
-    if affordable:
-        _mark(engine, tail, "host_selection", "it decodes the rows that a top-k has selected")
+    if not all(map(target.refusal, tail)) and pays_on_host(engine, tail, ALLOWANCE):
+        mark_host(engine, tail, "host_selection", "it decodes the rows that a top-k has selected")
 
 
 RULES = (multiply_by_rate,)

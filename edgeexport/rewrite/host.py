@@ -23,7 +23,7 @@ MAX_TURNS_PRICED = 8  # each costs an estimate of the whole graph
 HOMOGENEOUS = 4  # the longest vector that geometry multiplies by a matrix
 
 
-def _mark(engine: Engine, nodes: Iterable[ir.Node], name: str, reason: str) -> None:
+def mark_host(engine: Engine, nodes: Iterable[ir.Node], name: str, reason: str) -> None:
     fresh = [node for node in nodes if HOST not in node.metadata_props]
     for node in fresh:
         node.metadata_props[HOST] = reason
@@ -31,7 +31,7 @@ def _mark(engine: Engine, nodes: Iterable[ir.Node], name: str, reason: str) -> N
         engine.log.record(name, f"left to the host: {reason}", True, None, 0.0)
 
 
-def _ancestors(values: Iterable[ir.Value], follows: Callable[[ir.Value], bool]) -> set[ir.Node]:
+def ancestors(values: Iterable[ir.Value], follows: Callable[[ir.Value], bool]) -> set[ir.Node]:
     found: set[ir.Node] = set()
     pending = list(values)
     while pending:
@@ -49,7 +49,7 @@ def index_grids(engine: Engine) -> None:
         for node in engine.graph
         if node.op_type == "GridSample" and GRID in node.metadata_props
     ]
-    steps = _ancestors(grids, lambda x: is_float(x) and bool(made_by(x, "Add", "Mul", "Reshape", "Cast")))
+    steps = ancestors(grids, lambda x: is_float(x) and bool(made_by(x, "Add", "Mul", "Reshape", "Cast")))
     exact: set[ir.Node] = set()
     for node in engine.graph:
         if node in steps and (node.op_type == "Cast" or exact.intersection(node.predecessors())):
@@ -57,7 +57,7 @@ def index_grids(engine: Engine) -> None:
             node.metadata_props.setdefault(HOST, "it turns selected indices into an exact sampling grid")
 
 
-def _is_layer(node: ir.Node | None) -> bool:
+def is_layer(node: ir.Node | None) -> bool:
     """Whether it works on features: a sampler, a norm, or a product of more than coordinates."""
     if node is None or (op := lookup(node)) is None or GRID in node.metadata_props:
         return False
@@ -74,18 +74,18 @@ def projections(engine: Engine) -> None:
     graph = engine.graph
     grids = [operand(node, 1) for node in graph if node.op_type == "GridSample"]
     # Normalizing an image divides too, but its result reaches a grid only through a layer.
-    direct = _ancestors(grids, lambda x: is_float(x) and not _is_layer(x.producer()))
+    direct = ancestors(grids, lambda x: is_float(x) and not is_layer(x.producer()))
     divisors = [
         operand(node, -1)
-        for node in functions_of(graph, graph.inputs, lambda node: not _is_layer(node))
+        for node in functions_of(graph, graph.inputs, lambda node: not is_layer(node))
         if node in direct and node.op_type in ("Div", "Reciprocal") and HOST not in node.metadata_props
     ]
-    sources = {x for node in _ancestors(divisors, lambda _: True) for x in reads(node) if x.is_graph_input()}
+    sources = {x for node in ancestors(divisors, lambda _: True) for x in reads(node) if x.is_graph_input()}
     if not sources:
         return
     sources.update(x for x in graph.inputs if x.name in engine.recipe.rig)
-    nodes = functions_of(graph, sources, lambda node: not _is_layer(node))
-    _mark(engine, nodes, "host_projection", "a projection needs float, as it divides by the depth")
+    nodes = functions_of(graph, sources, lambda node: not is_layer(node))
+    mark_host(engine, nodes, "host_projection", "a projection needs float, as it divides by the depth")
     names = ", ".join(f"'{x.name}'" for x in graph.inputs if x in sources and x.name not in engine.recipe.rig)
     engine.advice.append(
         f"The host projects points by {names} for every frame. "
@@ -95,19 +95,38 @@ def projections(engine: Engine) -> None:
 
 def infinite_outputs(engine: Engine) -> None:
     """An output that holds infinities by design gets them in float."""
-    last_steps = _ancestors(
+    last_steps = ancestors(
         engine.graph.outputs, lambda value: bool(made_by(value, "Add", "Where", "Concat", *MOVES))
     )
     infinite: set[ir.Node] = set()
     for node in engine.graph:
         if node in last_steps and any(x.producer() in infinite or _is_huge(x) for x in reads(node)):
             infinite.add(node)
-    _mark(engine, infinite, "host_infinities", "it writes infinite or nearly infinite values into an output")
+    mark_host(
+        engine, infinite, "host_infinities", "it writes infinite or nearly infinite values into an output"
+    )
 
 
 def _is_huge(value: ir.Value) -> bool:
     array = constant(value) if is_float(value) else None
     return array is not None and float(np.abs(array).max(initial=0)) >= HUGE
+
+
+def pays_on_host(engine: Engine, nodes: list[ir.Node], allowance: float = 0.0) -> bool:
+    """Whether these unmarked nodes cost at most that share of the latency more on the host."""
+    graph, target = engine.graph, engine.target
+
+    def latency() -> float:
+        return estimate(graph, preset_widths(graph, target, "grid16"), target).latency_ms
+
+    before = latency()
+    for node in nodes:
+        node.metadata_props[HOST] = "on trial"
+    after = latency()
+    for node in nodes:
+        del node.metadata_props[HOST]
+    # The estimate has no term for starting the NPU once more, so that counts as a crossing.
+    return after < before * (1 + allowance) + target.host.crossing_ms
 
 
 def decoding(engine: Engine) -> None:
@@ -117,21 +136,10 @@ def decoding(engine: Engine) -> None:
     for node, (turn, unit) in turns(graph, place(graph, target)).items():
         if unit == "npu":
             by_turn[turn].append(node)
-    light = [by_turn[turn] for turn in sorted(by_turn)[1:] if not any(map(_is_layer, by_turn[turn]))]
-
-    def latency() -> float:
-        return estimate(graph, preset_widths(graph, target, "grid16"), target).latency_ms
-
+    light = [by_turn[turn] for turn in sorted(by_turn)[1:] if not any(map(is_layer, by_turn[turn]))]
     for nodes in light[-MAX_TURNS_PRICED:]:
-        before = latency()
-        for node in nodes:
-            node.metadata_props[HOST] = "on trial"
-        # The estimate has no term for starting the NPU once more, so that counts as a crossing.
-        pays = latency() < before + target.host.crossing_ms
-        for node in nodes:
-            del node.metadata_props[HOST]
-        if pays:
-            _mark(
+        if pays_on_host(engine, nodes):
+            mark_host(
                 engine,
                 nodes,
                 "host_decoding",
