@@ -16,7 +16,7 @@ from edgeexport.verify.detections import Head
 CLASS_TOLERANCE = 0.15  # twice the KL divergence, for each confident detection, that costs about 4 AP
 # A few detections hold most of the squared error, yet each can be lost only once. Measured as the ratio of
 # the quantizer's predicted damage to the AP that plans for a pretrained detector lost.
-HEAVY_TAIL = 8.5
+HEAVY_TAIL = 9.0
 CHANNEL_TOLERANCE = 0.02  # of a small channel's power; it counts as lost from 0.1
 SMALL_CHANNEL = 0.01  # of the mean power
 
