@@ -77,6 +77,14 @@ def attributes(node: ir.Node) -> dict[str, Any]:
     return {name: attribute.value for name, attribute in node.attributes.items()}
 
 
+def clip_bounds(node: ir.Node) -> tuple[float, float]:
+    """The interval that a Relu or Clip keeps. A bound that is absent or computed counts as infinite."""
+    if node.op_type == "Relu":
+        return 0.0, math.inf
+    low, high = constant(optional(node, 1)), constant(optional(node, 2))
+    return -math.inf if low is None else float(low.item()), math.inf if high is None else float(high.item())
+
+
 def sole_consumer(value: ir.Value) -> ir.Node | None:
     """The node that reads `value`, if nothing else does."""
     consumers = value.consumers()

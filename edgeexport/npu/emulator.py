@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from edgeexport.encoding import Encoding
-from edgeexport.graph import RIG, Arrays, constant, is_constant, is_float, operand
+from edgeexport.graph import RIG, Arrays, clip_bounds, constant, is_constant, is_float, operand
 from edgeexport.npu.placement import place
 from edgeexport.npu.program import Program, following_activation
 from edgeexport.npu.target import Target
 from edgeexport.ops import Kind, Op, lookup, operands
-from edgeexport.ops.elementwise import clip_bounds
 from edgeexport.ops.executor import Compute, float_kernel, last_uses
 from edgeexport.ops.fixed import Format, converter, from_signed, to_signed
 from edgeexport.ops.matrix import output_axis

@@ -1,13 +1,11 @@
 """Arithmetic on broadcast tensors."""
 
-import math
 from functools import partial, reduce
 
-import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from edgeexport.graph import constant, optional
+from edgeexport.graph import clip_bounds
 from edgeexport.ops.fixed import affine, converter, in_chunks, multiplier, requantizer, shift_for
 from edgeexport.ops.lut import inverse_root
 from edgeexport.ops.moves import moved
@@ -72,14 +70,6 @@ def clip(attrs: Attrs, x: Tensor, low: Tensor | None = None, high: Tensor | None
     if low is None and high is None:
         return x
     return x.clamp(None if low is None else low.item(), None if high is None else high.item())
-
-
-def clip_bounds(node: ir.Node) -> tuple[float, float]:
-    """The real interval that a Relu or Clip keeps."""
-    if node.op_type == "Relu":
-        return 0.0, math.inf
-    low, high = constant(optional(node, 1)), constant(optional(node, 2))
-    return -math.inf if low is None else low.item(), math.inf if high is None else high.item()
 
 
 def clipped(site: Site) -> Kernel:

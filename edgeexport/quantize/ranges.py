@@ -7,14 +7,14 @@ import numpy as np
 import onnx_ir as ir
 
 from edgeexport.encoding import Encoding
-from edgeexport.graph import Edge, constant
+from edgeexport.graph import Edge, clip_bounds, constant
 from edgeexport.npu.program import ACTIVATIONS
 from edgeexport.npu.target import Target
 from edgeexport.quantize.flow import Flow, Tap, is_index_grid, tapped
 from edgeexport.quantize.histogram import Histogram
 from edgeexport.quantize.rounding import SMALLEST_SCALE
 from edgeexport.quantize.sensitivity import Sensitivity
-from edgeexport.quantize.usable import ALL_SEEN, EVERYTHING, Interval, Usable, clip_bounds, hull
+from edgeexport.quantize.usable import ALL_SEEN, EVERYTHING, Interval, Usable, hull
 
 HEADROOMS_16 = np.array([8.0, 4.0, 2.0, 1.3])  # for unseen data: the first that does negligible damage
 NEGLIGIBLE = 2e-4  # of the damage that the goal allows

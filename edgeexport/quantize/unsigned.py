@@ -2,13 +2,12 @@
 
 import torch
 
-from edgeexport.graph import OFFSET
+from edgeexport.graph import OFFSET, clip_bounds
 from edgeexport.npu.program import ACTIVATIONS
 from edgeexport.ops import Kind, lookup
 from edgeexport.quantize.offsets import Shift
 from edgeexport.quantize.ranges import Ranges, Settled
 from edgeexport.quantize.rounding import SMALLEST_SCALE
-from edgeexport.quantize.usable import clip_bounds
 from edgeexport.quantize.workspace import Workspace
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from edgeexport.graph import Edge, attributes, constant, is_float, operand, optional, shape
+from edgeexport.graph import Edge, attributes, clip_bounds, constant, is_float, operand, shape
 from edgeexport.ops import Kind, lookup
 
 Interval = tuple[float, float]
@@ -78,13 +78,6 @@ class Usable:
 
 def hull(intervals: list[Interval]) -> Interval:
     return min(low for low, _ in intervals), max(high for _, high in intervals)
-
-
-def clip_bounds(node: ir.Node) -> Interval:
-    if node.op_type == "Relu":
-        return 0.0, math.inf
-    low, high = (constant(optional(node, index)) for index in (1, 2))
-    return -math.inf if low is None else float(low.item()), math.inf if high is None else float(high.item())
 
 
 def _grid(node: ir.Node) -> Interval:

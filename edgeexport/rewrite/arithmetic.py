@@ -10,8 +10,8 @@ from edgeexport.rewrite.draft import Draft
 from edgeexport.rewrite.evaluate import reads
 from edgeexport.rewrite.match import (
     attribute,
-    clip_bounds,
     either_way,
+    fixed_bounds,
     made_by,
     made_for_one,
     scalar,
@@ -79,11 +79,11 @@ def merge_clamps(node: ir.Node, b: Draft) -> Replacement:
             if (bound := scalar(other)) is not None and shape(x) == shape(node.outputs[0]):
                 return clamp(b, x, *((bound, np.inf) if node.op_type == "Max" else (-np.inf, bound)))
         return None
-    x, bounds = operand(node, 0), clip_bounds(node)
+    x, bounds = operand(node, 0), fixed_bounds(node)
     if bounds is None or bounds[0] > bounds[1]:
         return None
     first = made_for_one(x, "Clip", "Relu")
-    if first is not None and (inner := clip_bounds(first)) and inner[0] <= inner[1]:
+    if first is not None and (inner := fixed_bounds(first)) and inner[0] <= inner[1]:
         return clamp(b, operand(first, 0), *np.clip(inner, *bounds))
     plain = node.op_type == "Clip" and _is_open(bounds[1]) and (bounds[0] == 0 or _is_open(-bounds[0]))
     return clamp(b, x, *bounds) if plain else None

@@ -13,7 +13,7 @@ from edgeexport.rewrite.draft import Draft
 from edgeexport.rewrite.elements import compact
 from edgeexport.rewrite.gathers import LONGEST_AXIS
 from edgeexport.rewrite.layout import inverse
-from edgeexport.rewrite.match import attribute, axis_of, clip_bounds, known, made_by, reduced_axes
+from edgeexport.rewrite.match import attribute, axis_of, fixed_bounds, known, made_by, reduced_axes
 from edgeexport.rewrite.rule import Decline, Replacement, Stage, rule
 from edgeexport.rewrite.sampling import centres, sample
 
@@ -27,7 +27,7 @@ def _as_real(b: Draft, index: ir.Value, depth: int = MAX_DEPTH) -> tuple[ir.Valu
         return b.constant(array.astype(float)), array.min(), array.max()
     if (cast := made_by(index, "Cast")) and is_float(x := operand(cast, 0)):
         clamp = made_by(x, "Clip", "Relu")
-        low, high = (clip_bounds(clamp) if clamp else None) or (-math.inf, math.inf)
+        low, high = (fixed_bounds(clamp) if clamp else None) or (-math.inf, math.inf)
         if made_by(x, "Floor", "Ceil", "Round"):
             return x, low, high
         # A cast rounds towards zero.
@@ -45,7 +45,7 @@ def _as_real(b: Draft, index: ir.Value, depth: int = MAX_DEPTH) -> tuple[ir.Valu
         return b.Add(*values), sum(lows), sum(highs)
     if node.op_type != "Clip":
         return b.copy(node, *values, *node.inputs[count:]), min(lows), max(highs)
-    if (bounds := clip_bounds(node)) is None:
+    if (bounds := fixed_bounds(node)) is None:
         return None
     low, high = np.clip([lows[0], highs[0]], *bounds).tolist()
     return b.Clip(values[0], *(float(limit) if math.isfinite(limit) else None for limit in bounds)), low, high

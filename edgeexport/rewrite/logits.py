@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from edgeexport.graph import constant, is_float, operand, shape
 from edgeexport.rewrite.draft import Draft
-from edgeexport.rewrite.match import clip_bounds, either_way, known, made_by, scalar
+from edgeexport.rewrite.match import either_way, fixed_bounds, known, made_by, scalar
 from edgeexport.rewrite.rule import Decline, Replacement, Stage, rule
 
 # Ops whose results are elements of their first input.
@@ -29,7 +29,7 @@ SENTINEL = 1e8  # too coarse in float32 to be an ordinary term of a logit
 def _clamps(value: ir.Value) -> tuple[ir.Value, float, float]:
     """The value before any clamps, and the limits that they set."""
     low, high = -math.inf, math.inf
-    while (node := made_by(value, "Clip", "Relu")) and (bounds := clip_bounds(node)):
+    while (node := made_by(value, "Clip", "Relu")) and (bounds := fixed_bounds(node)):
         low, high = np.clip(bounds, low, high).tolist()
         value = operand(node, 0)
     return value, low, high
@@ -219,7 +219,7 @@ def select_as_clip(node: ir.Node, b: Draft) -> Replacement:
 )
 def bound_sentinels(node: ir.Node, b: Draft) -> Replacement:
     """Detectors rule out an anchor with an infinite logit, which would leave no bits for the others."""
-    if node.op_type == "Clip" and not max(map(abs, clip_bounds(node) or [math.inf])) < SATURATED / 2:
+    if node.op_type == "Clip" and not max(map(abs, fixed_bounds(node) or [math.inf])) < SATURATED / 2:
         return None
 
     def bounded(value: ir.Value) -> ir.Value | None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from edgeexport.graph import constant, operand, optional, shape, sole_consumer
+from edgeexport.graph import clip_bounds, constant, is_constant, operand, optional, shape, sole_consumer
 
 
 def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
@@ -90,13 +90,9 @@ def slice_ranges(node: ir.Node) -> list[range] | None:
     return ranges
 
 
-def clip_bounds(node: ir.Node) -> tuple[float, float] | None:
+def fixed_bounds(node: ir.Node) -> tuple[float, float] | None:
     """The limits of a Relu, or of a Clip whose bounds are constant."""
-    if node.op_type == "Relu":
-        return 0.0, np.inf
-    low, high = optional(node, 1), optional(node, 2)
-    lowest, highest = -np.inf if low is None else scalar(low), np.inf if high is None else scalar(high)
-    return None if lowest is None or highest is None else (lowest, highest)
+    return clip_bounds(node) if all(x is None or is_constant(x) for x in node.inputs[1:]) else None
 
 
 def reduced_axes(node: ir.Node) -> list[int] | None:
