@@ -3,7 +3,7 @@ VENV ?= .venv
 PYTHON = $(VENV)/bin/python
 INSTALL = $(PYTHON) -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint check benchmark benchmark-peers
+.PHONY: demo test lint check benchmark benchmark-peers train benchmark-trained
 
 demo: $(VENV)/.runtime
 	$(VENV)/bin/edgeexport convert detr_r50 -o out/detr_r50 $(ARGS)
@@ -25,10 +25,18 @@ benchmark: $(VENV)/.runtime
 	$(PYTHON) -m benchmarks.recipes $(ARGS)
 	$(PYTHON) -m benchmarks.rewriting
 	$(PYTHON) -m benchmarks.emulator
+	$(PYTHON) -m benchmarks.memory
 
 # ARGS="FLOAT.onnx CALIB COCO --judge JUDGE.py"
 benchmark-peers: $(VENV)/.runtime
 	$(PYTHON) -m benchmarks.peers $(ARGS)
+
+# Replaces the weights of the three small models; ARGS may name some of them.
+train: $(VENV)/.runtime
+	$(PYTHON) -m edgeexport.models.training --out models/weights $(ARGS)
+
+benchmark-trained: $(VENV)/.runtime
+	$(PYTHON) -m benchmarks.trained $(ARGS)
 
 $(PYTHON):
 	python3 -m venv $(VENV)
