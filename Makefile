@@ -36,7 +36,8 @@ train: $(VENV)/.runtime
 	$(PYTHON) -m edgeexport.models.training --out models/weights $(ARGS)
 
 benchmark-trained: $(VENV)/.runtime
-	$(PYTHON) -m benchmarks.trained $(ARGS)
+	$(PYTHON) -m benchmarks.trained table $(ARGS)
+	$(PYTHON) -m benchmarks.trained ablations
 
 $(PYTHON):
 	python3 -m venv $(VENV)

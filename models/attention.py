@@ -11,6 +11,7 @@ class Attention(nn.Module):
         self.heads = heads
         self.scale = (width // heads) ** -0.5
         self.q_proj, self.k_proj, self.v_proj, self.out_proj = (nn.Linear(width, width) for _ in range(4))
+        self.softmax = nn.Softmax(-1)  # a module, so that a hook can read the attention
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, padding: Tensor | None = None) -> Tensor:
         """`padding` [B, keys] is true for the keys that no query may see."""
@@ -20,7 +21,7 @@ class Attention(nn.Module):
         logits = q @ k.transpose(-2, -1)  # [B, heads, queries, keys]
         if padding is not None:
             logits = logits.masked_fill(padding[:, None, None], float("-inf"))
-        return self.out_proj((logits.softmax(-1) @ v).transpose(1, 2).flatten(2))
+        return self.out_proj((self.softmax(logits) @ v).transpose(1, 2).flatten(2))
 
     def _split_heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (self.heads, -1)).transpose(1, 2)

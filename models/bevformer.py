@@ -44,13 +44,17 @@ class CameraAttention(nn.Module):
 
     def forward(self, bev: Tensor, features: Tensor, references: Tensor, seen: Tensor) -> Tensor:
         """`references` are [B, cameras, cells, R, 2], and `seen` is [B, cameras, cells]."""
-        queries = bev.flatten(1, 2)
-        total = torch.zeros_like(queries)
-        for sample, camera in seen.any(-1).nonzero().tolist():
-            cells = seen[sample, camera].nonzero()[:, 0]
-            inputs = queries[sample, cells], features[sample, camera], references[sample, camera, cells]
-            total[sample, cells] += self.sampling(*(x[None] for x in inputs))[0]
-        return (total / seen.sum(1).clamp(min=1)[..., None]).view_as(bev)
+        totals = []
+        for queries, *cameras in zip(bev.flatten(1, 2), features, references, seen, strict=True):
+            total = torch.zeros_like(queries)
+            for maps, places, visible in zip(*cameras, strict=True):
+                if len(cells := visible.nonzero()[:, 0]):
+                    results = self.sampling(
+                        queries.index_select(0, cells)[None], maps[None], places[None, cells]
+                    )
+                    total = total.index_add(0, cells, results[0])
+            totals.append(total)
+        return (torch.stack(totals) / seen.sum(1).clamp(min=1)[..., None]).view_as(bev)
 
 
 class EncoderLayer(nn.Module):

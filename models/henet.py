@@ -41,7 +41,9 @@ class HENet(nn.Module):
         self.channels = list(widths)
         self.stages, self.norms = nn.ModuleList(), nn.ModuleList(nn.BatchNorm2d(width) for width in widths)
         inputs = 3
-        for depth, width, (ratio, grouped, kernels) in zip(depths, widths, STAGES, strict=True):
+        for depth, width, (ratio, grouped, kernels) in zip(
+            depths, widths, STAGES[: len(depths)], strict=True
+        ):
             if self.stages:  # space-to-depth and a 1x1 convolution, in one
                 entry = nn.Sequential(nn.Conv2d(inputs, width, 2, 2, bias=False), nn.BatchNorm2d(width))
             else:

@@ -4,9 +4,9 @@ MapTR (Liao et al., 2023), MapTRv2 (Liao et al., 2024), and Horizon's deployment
 """
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import NonNegativeInt, PositiveInt, validate_call
+from pydantic import Field, NonNegativeInt, PositiveInt, validate_call
 from torch import Tensor, nn
 
 from edgeexport.models.bev import Grid, SdMapFusion, Views, align_history, frame_pose
@@ -19,7 +19,7 @@ from edgeexport.models.map_head import Attend, MapHead, Predictions, Queries, in
 from edgeexport.models.maptr_weights import authors_names, seed_maptr
 from edgeexport.models.resnet import BasicBlock, Bottleneck, ResNet
 
-Four = tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt]
+Stages = Annotated[tuple[PositiveInt, ...], Field(min_length=1, max_length=4)]
 
 ALONG, ACROSS = 60.0, 30.0  # the map's size in metres, along the driving direction and across it
 LIDAR_HEIGHT = 1.84  # above the road, in nuScenes
@@ -38,8 +38,9 @@ class MapTR(nn.Module):
         self,
         *,
         backbone: Literal["resnet18", "resnet50", "henet"] = "resnet50",
-        backbone_depths: Four | None = None,
-        backbone_widths: Four | None = None,
+        backbone_depths: Stages | None = None,
+        backbone_widths: Stages | None = None,
+        neck_levels: PositiveInt = 1,
         cameras: PositiveInt = 6,
         width: PositiveInt = 256,
         heads: PositiveInt = 8,
@@ -82,7 +83,7 @@ class MapTR(nn.Module):
         depths, widths = backbone_depths or BACKBONES[backbone][0], backbone_widths or BACKBONES[backbone][1]
         block = BasicBlock if backbone == "resnet18" else Bottleneck
         self.img_backbone = HENet(depths, widths) if backbone == "henet" else ResNet(block, depths, widths)
-        self.img_neck = FPN(self.img_backbone.channels[-1:], width)
+        self.img_neck = FPN(self.img_backbone.channels[-neck_levels:], width, levels=1)
         self.encoder: LiftSplat | GroundEncoder | QueryEncoder | None
         if attend == "images":
             self.encoder = None
