@@ -36,6 +36,7 @@ Data: TypeAlias = Location | Iterable[Any]
 Shapes: TypeAlias = Sequence[int] | Mapping[str | int, Sequence[int]]
 
 BUILTIN_NOTE = "Calibrated on {}. Give your own data with --calib for a result that holds on it."
+SPARE_PHOTOS = 96  # more than calibration needs, since a quarter of them make a steadier check
 
 
 class Options(TypedDict, total=False):
@@ -122,7 +123,7 @@ def recipe_data(recipe: Recipe, scratch: Path) -> list[Record]:
         return drive.records(math.ceil(count / frames), frames, recipe.seed)
     folder = scratch / "photos"
     folder.mkdir()
-    for index in range(count):
+    for index in range(max(count, min(3 * recipe.calibration.samples, SPARE_PHOTOS))):
         photo(index, recipe.seed).save(folder / f"photo_{index}.bmp")
     return find_records(folder)
 

@@ -101,7 +101,7 @@ def trace_curve(allocator: Allocator, chosen: Trial) -> list[CurvePoint]:
             plan.latency_ms,
             plan.mac_cost,
             figure.name,
-            _predict(figure, plan.damage / chosen.plan.damage),
+            figure.value if plan is chosen.plan else _predict(figure, chosen.plan.damage, plan.damage),
             plan is chosen.plan,
         )
         for _, plan in sorted(plans.items())
@@ -135,7 +135,9 @@ def _room(figure: Figure, samples: int) -> float:
     return max(AP_AGREES[0] / max(figure.load, 1e-6), 1.0) ** 2
 
 
-def _predict(figure: Figure, growth: float) -> float:
-    if figure.unit == "dB":
-        return figure.value - 10 * math.log10(max(growth, 1e-12))
-    return 100 * (figure.value / 100) ** math.sqrt(growth)
+def _predict(figure: Figure, measured_at: float, damage: float) -> float:
+    """The figure at another damage. A lucky AP on few samples does not make the prediction rosier."""
+    growth = max(damage / measured_at, 1e-12)
+    if figure.unit == "dB" or figure.goal is None:
+        return figure.value - 10 * math.log10(growth)
+    return 100 * min((figure.value / 100) ** math.sqrt(growth), (figure.goal / 100) ** math.sqrt(damage))
