@@ -11,9 +11,12 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
-from edgeexport.graph import OPSET, constant
+from edgeexport.graph import OPSET, Arrays, constant, operand, shape, size
+from edgeexport.rewrite.buffers import Buffers
 
 SHAPE_DATA = 64  # constants up to this many elements may hold shapes, axes or pads
+RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
+LARGE = 1 << 18  # elements, from which a result's memory is worth using again
 
 
 class CannotRun(Exception):
@@ -34,15 +37,50 @@ def reads(node: ir.Node) -> list[ir.Value]:
     return values
 
 
-def evaluate(node: ir.Node, arrays: Mapping[ir.Value, np.ndarray]) -> list[np.ndarray]:
+def evaluate(
+    node: ir.Node, arrays: Mapping[ir.Value, np.ndarray], buffers: Buffers | None = None
+) -> list[np.ndarray]:
     """The node's results, given an array for each value that it reads."""
+    if is_reshape(node):
+        return [arrays[operand(node, 0)].reshape(shape(node.outputs[0]))]
     proto, names = _anonymous(node)
     feeds = {name: arrays[value] for name, value in names.items()}
     types = tuple((name, _type_of(names[name], data)) for name, data in feeds.items())
     try:
-        return _session(proto.SerializeToString(), types).run(None, feeds)
+        session = _session(proto.SerializeToString(), types)
+        if all(map(_is_large, node.outputs)) and all(map(is_static, names.values())):
+            return _run_into_arrays(
+                session, feeds, dict(zip(proto.output, node.outputs, strict=True)), buffers or Buffers()
+            )
+        return session.run(None, feeds)
     except Exception as error:  # ONNX Runtime's errors share no narrower base class
         raise CannotRun(f"{node.op_type} cannot be run: {error}") from error
+
+
+def is_reshape(node: ir.Node) -> bool:
+    """Whether the node leaves every element in its place, so that its result can share its input's memory."""
+    if node.domain or node.op_type not in RESHAPES:
+        return False
+    x, y = operand(node, 0), node.outputs[0]
+    return is_static(x) and is_static(y) and size(x) == size(y)
+
+
+def _is_large(value: ir.Value) -> bool:
+    return is_static(value) and value.dtype == ir.DataType.FLOAT and size(value) >= LARGE
+
+
+def _run_into_arrays(
+    session: onnxruntime.InferenceSession, feeds: Arrays, outputs: Mapping[str, ir.Value], buffers: Buffers
+) -> list[np.ndarray]:
+    binding = session.io_binding()
+    inputs = {name: np.asarray(array, order="C") for name, array in feeds.items()}
+    for name, array in inputs.items():
+        binding.bind_cpu_input(name, array)
+    results = {name: buffers.take(size(value)).reshape(shape(value)) for name, value in outputs.items()}
+    for name, array in results.items():
+        binding.bind_output(name, "cpu", 0, np.float32, array.shape, array.ctypes.data)
+    session.run_with_iobinding(binding)
+    return list(results.values())
 
 
 def infer(node: ir.Node) -> None:

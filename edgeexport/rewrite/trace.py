@@ -6,11 +6,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from edgeexport.graph import Arrays, constant
-from edgeexport.rewrite.evaluate import CannotRun, evaluate, reads
+from edgeexport.graph import Arrays, constant, operand
+from edgeexport.rewrite.buffers import Buffers
+from edgeexport.rewrite.evaluate import CannotRun, evaluate, is_reshape, reads
 
 BUDGET = 1 << 30  # bytes; beyond it tensors are dropped, to be computed again if they are needed
-SHARED_WORTH = 16  # a tensor with several readers is kept this many times longer
+WORTH = 16  # a tensor is kept this many times longer if it has several readers, or is dear to compute
+OLD = 32  # tensors; each sweep starts over, so beyond this age says nothing about the next use
+DEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "ReduceSum", "ReduceMean")
 FRESH_RUNS = 10  # keeps the time linear even if a rule fails at every node
 
 
@@ -20,6 +23,7 @@ class Trace:
         self._kept: OrderedDict[ir.Value, np.ndarray] = OrderedDict()
         self._bytes = 0
         self._fresh_runs = 0
+        self._buffers = Buffers()
 
     def error(self, changes: Mapping[ir.Value, ir.Value], tolerance: float) -> float:
         """The largest relative error of the new values against the old.
@@ -35,11 +39,14 @@ class Trace:
         return error
 
     def _error(self, changes: Mapping[ir.Value, ir.Value]) -> float:
+        # Two reshapes of one tensor are equal on any data, once their shapes are.
+        changes = {old: new for old, new in changes.items() if _holder(old) is not _holder(new)}
         arrays = self.arrays([*changes, *changes.values()])
-        return max(map(relative_error, arrays[: len(changes)], arrays[len(changes) :]))
+        return max(map(relative_error, arrays[: len(changes)], arrays[len(changes) :]), default=0.0)
 
     def clear(self) -> None:
         self._kept.clear()
+        self._buffers = Buffers()
         self._bytes = 0
 
     def arrays(self, values: Sequence[ir.Value]) -> list[np.ndarray]:
@@ -47,9 +54,10 @@ class Trace:
         plan, live = self._plan(values)
         readers = Counter([*values, *(value for node in plan for value in reads(node))])
         for node in plan:
-            for value, array in zip(node.outputs, evaluate(node, live), strict=True):
+            for value, array in zip(node.outputs, evaluate(node, live, self._buffers), strict=True):
                 live[value] = array
-                self._keep(value, array)
+                if not is_reshape(node):
+                    self._keep(value, array)
             for value in reads(node):
                 readers[value] -= 1
                 if not readers[value]:
@@ -96,13 +104,25 @@ class Trace:
     def _make_room(self) -> None:
         """Drop what is old and large. By age alone, a feature map that every decoder layer reads would go."""
         burdens = {
-            value: age * array.nbytes / (SHARED_WORTH if len(value.uses()) > 1 else 1)
+            value: min(age, OLD) * array.nbytes / (WORTH if _is_precious(value) else 1)
             for age, (value, array) in enumerate(reversed(self._kept.items()))
         }
         for value in sorted(burdens, key=burdens.__getitem__, reverse=True):
             if self._bytes <= BUDGET * 3 // 4:  # with room to spare, so that sorting is rare
                 break
             self.forget(value)
+
+
+def _holder(value: ir.Value) -> ir.Value:
+    """The value whose memory this one shares."""
+    while (node := value.producer()) is not None and is_reshape(node):
+        value = operand(node, 0)
+    return value
+
+
+def _is_precious(value: ir.Value) -> bool:
+    node = value.producer()
+    return len(value.uses()) > 1 or (node is not None and node.op_type in DEAR)
 
 
 def relative_error(expected: np.ndarray, found: np.ndarray) -> float:

@@ -12,8 +12,9 @@ from edgeexport.graph import MODULE, RIG, SOURCE, origin
 from edgeexport.recipe import ImageSpec, InputSpec, Recipe
 from edgeexport.rewrite import rewrite, trace
 from edgeexport.rewrite.arithmetic import add_or_multiply
+from edgeexport.rewrite.buffers import Buffers
 from edgeexport.rewrite.engine import Engine
-from edgeexport.rewrite.rule import rule
+from edgeexport.rewrite.rule import Stage, rule
 from edgeexport.rewrite.trace import relative_error
 from tests.rewrite.helpers import RECIPE, TARGETS, build, ops, random_feeds, rewritten, run, weights, without
 
@@ -95,10 +96,28 @@ def test_verification_costs_about_two_runs_even_when_tensors_are_dropped(monkeyp
     calls = []
     evaluate = trace.evaluate
     monkeypatch.setattr(trace, "BUDGET", budget)
-    monkeypatch.setattr(trace, "evaluate", lambda node, arrays: calls.append(node) or evaluate(node, arrays))
+    monkeypatch.setattr(trace, "evaluate", lambda node, *rest: calls.append(node) or evaluate(node, *rest))
     model = build(lambda b, x: blocks(b, x, 50), x=(1, 4, 8, 8))
     rewrite(model, J6M, RECIPE, [random_feeds(model)])
     assert sum(node.op_type == "Conv" for node in calls) == 2 * 50
+
+
+def test_memory_is_used_again_only_once_its_last_view_is_gone():
+    buffers = Buffers()
+    view = buffers.take(8).reshape(2, 4)[1:]
+    address = view.ctypes.data - 16
+    other = buffers.take(8)
+    assert not np.shares_memory(view, other)
+    del view
+    assert buffers.take(8).ctypes.data == address
+
+
+def test_a_wrong_rule_fails_on_large_tensors_too():
+    wrong = rule("wrong", "Tanh", stage=Stage.CLEAN)(lambda node, b: b.Sigmoid(node.inputs[0]))
+    model = build(lambda b, x: b.Tanh(b.Reshape(b.Div(x, 3.0), [-1])), x=(512, 512))
+    engine = Engine(model, J6M, RECIPE, random_feeds(model))
+    engine.run([add_or_multiply, wrong])
+    assert ops(model) == ["Mul", "Reshape", "Tanh"]
 
 
 def test_a_fused_layer_keeps_its_name_and_origin():
