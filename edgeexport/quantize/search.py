@@ -15,6 +15,7 @@ from edgeexport.verify import Figure, Verdict
 
 FIRST_BUDGET = 0.5  # of the damage that the goal allows; the rest is the margin for unseen data
 DB_MARGIN = 1.5  # and 8 dB more, divided by the number of samples
+LONE_SAMPLE = 6.0  # dB more where the check has one sample, which no others average out
 # A few samples measure AP roughly. Losing between these shares of what the goal allows confirms the plan.
 AP_AGREES = (0.3, 1.0)
 WIDEST_MARGIN = 1 / 3  # of the budget, down to which the margin for AP grows ...
@@ -42,7 +43,7 @@ class Trial:
 
 def room(verdict: Verdict) -> float:
     """By what factor the damage may grow before the goal's margin is used up."""
-    rooms = [_room(figure, verdict.samples) for figure in verdict.figures if figure.goal is not None]
+    rooms = [_room(figure, verdict) for figure in verdict.figures if figure.goal is not None]
     return min([*rooms, 0.25 if verdict.faults else LARGEST_STEP])
 
 
@@ -127,9 +128,10 @@ def _improved(allocator: Allocator, plan: Plan, extra: float) -> Plan:
     return better if better is not None and better.damage < plan.damage else plan
 
 
-def _room(figure: Figure, samples: int) -> float:
+def _room(figure: Figure, verdict: Verdict) -> float:
     if figure.unit == "dB":
-        return 10 ** (-(DB_MARGIN + 8 / samples) / 10) / max(figure.load, 1e-12)
+        margin = DB_MARGIN + 8 / verdict.samples + LONE_SAMPLE / verdict.checked_on**2
+        return 10 ** (-margin / 10) / max(figure.load, 1e-12)
     if figure.load > AP_AGREES[1]:
         return FIRST_BUDGET / figure.load**2
     return max(AP_AGREES[0] / max(figure.load, 1e-6), 1.0) ** 2

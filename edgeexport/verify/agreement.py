@@ -34,9 +34,8 @@ def match(truth: Detections, found: Detections, geometry: Geometry) -> np.ndarra
 class Agreement:
     """Collects the matches of one detection head."""
 
-    def __init__(self, head: Head, checked_on: float) -> None:
+    def __init__(self, head: Head) -> None:
         self.head = head
-        self._checked_on = checked_on  # only the objects of this many samples count towards FEWEST
         self.losses: list[float] = []  # for each sample, the objects missed, averaged over thresholds
         self._truths: list[Counter[int]] = []  # for each sample, the number of objects of each class
         self._found: list[tuple[np.ndarray, ...]] = []  # for each image: sample, score, class, hits
@@ -89,9 +88,13 @@ class Agreement:
             return f"the float model has over {MOST} {above} in one image"
         if self.head.geometry.in_metres and self._reach <= SMALLEST_SCENE:
             return f"they are matched in metres, but no coordinate exceeds {SMALLEST_SCENE:g}"
-        if self.objects * min(self._checked_on / len(self._truths), 1) < FEWEST:
+        if self.objects < FEWEST:
             return f"the float model has {self.objects} {above}, and AP needs {FEWEST}"
         return None
+
+    def suffices(self, samples: float) -> bool:
+        """Whether that many samples like these can be expected to give an AP."""
+        return not self.obstacle() and self.objects * min(samples / len(self._truths), 1) >= FEWEST
 
     def average_precision(self, draws: np.ndarray) -> np.ndarray:
         """AP in points for each row of `draws`, [draws, samples]; NaN for a draw without objects."""

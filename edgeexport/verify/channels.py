@@ -3,6 +3,7 @@
 import numpy as np
 
 FEWEST_VALUES = 8  # below this a channel's variance is too uncertain to compare with its error
+CROWD = 16  # channels, from which one of them is likely to pass near zero
 
 
 class Channels:
@@ -11,6 +12,7 @@ class Channels:
     def __init__(self, axis: int, length: int) -> None:
         self.axis = axis
         self.count = 0
+        self._samples = 0
         self._sums = np.zeros((5, length))  # of x, x**2, error, error**2 and x != 0
         self._low = np.full((2, length), np.inf)  # of the reference, then of the candidate
         self._high = np.full((2, length), -np.inf)
@@ -18,6 +20,7 @@ class Channels:
     def add(self, reference: np.ndarray, candidate: np.ndarray) -> None:
         others = tuple(axis for axis in range(reference.ndim) if axis != self.axis)
         error = candidate - reference
+        self._samples += 1
         self.count += reference.size // reference.shape[self.axis]
         self._sums += [x.sum(others) for x in (reference, reference**2, error, error**2, reference != 0)]
         self._low = np.minimum(self._low, [reference.min(others), candidate.min(others)])
@@ -43,7 +46,20 @@ class Channels:
         variance = power - mean**2
         frozen = (self._high[1] == self._low[1]) & (variance > 1e-3 * power)
         drowned = ((noise - bias**2 > variance / 2) & (noise > power / 10)) | (noise > 10 * power)
-        return self.varying() & (frozen | (drowned & (self.count >= FEWEST_VALUES)))
+        drowned &= (self.count >= FEWEST_VALUES) & ~self._small_by_chance()
+        return self.varying() & (frozen | drowned)
+
+    def _small_by_chance(self) -> np.ndarray:
+        """Channels that are like the rest in spread and error, among many whose means lie around zero.
+
+        The rows of a sample can be nearly equal, so a few samples give a channel only a few values. Where
+        those happen to be near zero, it has little power without being a quantity of another kind.
+        """
+        mean, power, _, noise, _ = self._sums / self.count
+        variance, positive = power - mean**2, np.mean(mean > 0)
+        if self._samples >= FEWEST_VALUES or len(mean) < CROWD or not 0.25 <= positive <= 0.75:
+            return np.zeros(len(mean), bool)
+        return (variance > variance.mean() / 30) & (noise < 30 * np.median(noise))
 
 
 def channels_of(shape: tuple[int, ...]) -> list[Channels]:

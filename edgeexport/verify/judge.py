@@ -32,6 +32,7 @@ class Judge:
         self._state = {name for name, spec in self.outputs.items() if spec.kind == "state"}
         self.state_reorders = any(self._state.intersection(rows.outputs) for rows in self._row_sets)
         self._as_tensors: set[str] = set()  # the places of the heads that `features` does not read as such
+        self._unsure: set[str] = set()  # and of those that it reads as tensors, instead or as well
         self._channels: dict[str, list[Channels]] = {}
         self._checked_on: float = math.inf
 
@@ -44,7 +45,7 @@ class Judge:
         return self._tally(pairs).verdict(self.accuracy, intervals)
 
     def foreseeing(self, samples: float) -> "Judge":
-        """A judge that falls back from detections to tensors wherever a check on that few samples would."""
+        """A judge for a later check on that few samples. Where it may lack objects, tensors count too."""
         judge = copy.copy(self)
         judge._checked_on = samples
         return judge
@@ -64,6 +65,7 @@ class Judge:
     def _fit(self, tally: "_Tally") -> "Judge":
         judge = copy.copy(self)
         judge._as_tensors = {a.head.places for a in tally.agreements if a.obstacle()}
+        judge._unsure = {a.head.places for a in tally.agreements if not a.suffices(tally.checked_on)}
         judge._channels = {name: t.channels for name, t in tally.tensors.items() if isinstance(t, RealTally)}
         return judge
 
@@ -85,9 +87,10 @@ class Judge:
         anchor = outputs if anchor is None else anchor
         heads = [head for head in self.heads(outputs) if head.places not in self._as_tensors]
         parts = [detection_features(head, outputs, anchor, self.accuracy) for head in heads]
+        detected = {name for head in heads if head.places not in self._unsure for name in head.outputs}
         for name in self.outputs:
             output = outputs[name]
-            if output.is_floating_point() and not any(name in head.outputs for head in heads):
+            if output.is_floating_point() and name not in detected:
                 axes = self._channels[name] if name in self._channels else _own_channels(anchor[name])
                 goals = _goals(self.outputs[name], self.accuracy)
                 parts.append(tensor_features(output, anchor[name], axes, goals))
@@ -102,6 +105,8 @@ class Judge:
                 reference[name], candidate[name] = tally.finite(name, reference[name], candidate[name])
             if not tally.samples:
                 tally.start(self.outputs, self.heads(reference), reference)
+            for rows in self._row_sets:
+                tally.missing += [(tally.samples, *row) for row in rows.missing(reference, candidate)]
             tally.add(reference, self.aligned(reference, candidate))
         return tally
 
@@ -136,12 +141,13 @@ class _Tally:
         self.tensors: dict[str, RealTally | ExactTally] = {}
         self.kinds: Mapping[str, OutputSpec] = {}
         self.agreements: list[Agreement] = []
+        self.missing: list[tuple[int, list[str], int]] = []  # sample, outputs and row
         self._broken: dict[
             str, tuple[int, str]
         ] = {}  # output: the first sample that is not finite, and where
 
     def start(self, kinds: Mapping[str, OutputSpec], heads: list[Head], reference: Arrays) -> None:
-        self.kinds, self.agreements = kinds, [Agreement(head, self.checked_on) for head in heads]
+        self.kinds, self.agreements = kinds, [Agreement(head) for head in heads]
         for name, spec in kinds.items():
             array, classes = reference[name], spec.kind in ("class_logits", "class_scores")
             self.tensors[name] = (
@@ -182,7 +188,7 @@ class _Tally:
             figures.append(bootstrap.figure(name, agreement.average_precision, accuracy.agreement, "AP"))
             allowed = agreement.objects / self.samples * max(100 - accuracy.agreement, 1e-3) / 100
             loads += np.array(agreement.losses) / allowed
-            detected.update(head.outputs)
+            detected.update(head.outputs if agreement.suffices(self.checked_on) else ())
             faults += agreement.faults()
         for name, tensor in self.tensors.items():
             kind, goals = self.kinds[name].kind, _goals(self.kinds[name], accuracy)
@@ -192,6 +198,14 @@ class _Tally:
             # Among samples that miss no object, the noise on the tensors still gives an order.
             loads += tensor.loads(goals) * (1e-3 if name in detected else 1)
             faults += [] if name in detected or kind == "state" else tensor.faults()
+        exempt = detected | {name for name, spec in self.kinds.items() if spec.kind == "state"}
+        missing = [entry for entry in self.missing if exempt.isdisjoint(entry[1])]
+        for sample, names, row in missing[:1]:
+            faults.append(
+                f"In sample {sample + 1} the export has nothing like row {row} of '{names[0]}', which a "
+                "top-k selects in float."
+            )
+        loads[[sample for sample, _, _ in missing]] += 1
         for name, (sample, side) in self._broken.items():
             faults.append(
                 f"Output '{name}' of the {side} holds NaN or infinity, first in sample {sample + 1}."
@@ -200,4 +214,4 @@ class _Tally:
         if not self._broken and not any(tensor.has_signal for tensor in self.tensors.values()):
             faults.append("Every output of the reference is zero on every sample, so nothing was checked.")
         worst = np.argsort(-loads, kind="stable")[:WORST_SAMPLES].tolist()
-        return Verdict(figures, self.samples, notes, worst, faults)
+        return Verdict(figures, self.samples, notes, worst, faults, self.checked_on)

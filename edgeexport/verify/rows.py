@@ -1,7 +1,7 @@
 """Rows that follow a top-k are a set: the least error reorders tied scores, and that is no fault."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,8 @@ import onnx_ir as ir
 from edgeexport.graph import Arrays, constant, optional
 
 EXCHANGED = 0.1  # of the rows of a state: near the cut, near-ties keep other rows
+STANDS_OUT = 100  # times the median row's squared error, from which a row's error is no longer noise
+ALIKE = 1e-3  # rows that are closer than this, where unrelated ones are 1 apart, are the same object
 
 
 @dataclass(frozen=True)
@@ -27,13 +29,8 @@ class RowSet:
         """
         from scipy.optimize import linear_sum_assignment
 
-        axes = {name: _row_axis(reference[name].shape, self.length, self.axis) for name in self.outputs}
-        groups: dict[int, dict[str, int]] = {}  # outputs with the same number of lists share an order
-        for name, axis in axes.items():
-            if axis is not None and reference[name].size:
-                groups.setdefault(math.prod(reference[name].shape[:axis]), {})[name] = axis
         aligned: Arrays = {}
-        for lists, members in groups.items():
+        for members, lists in self._groups(reference):
             want = [reference[name].reshape(lists, self.length, -1) for name in members]
             got = [candidate[name].reshape(lists, self.length, -1).copy() for name in members]
             for index in range(lists):
@@ -48,6 +45,49 @@ class RowSet:
                 name: rows.reshape(candidate[name].shape) for name, rows in zip(members, got, strict=True)
             }
         return aligned
+
+    def missing(self, reference: Arrays, candidate: Arrays) -> Iterator[tuple[list[str], int]]:
+        """Each row of the reference that the candidate lacks, with the outputs that hold it."""
+        for members, lists in self._groups(reference):
+            for index in range(lists):
+                want, got = (
+                    [side[name].reshape(lists, self.length, -1)[index] for name in members]
+                    for side in (reference, candidate)
+                )
+                yield from ((members, row) for row in _missing(want, got))
+
+    def _groups(self, reference: Arrays) -> list[tuple[list[str], int]]:
+        """Outputs with the same number of lists of rows share an order."""
+        groups: dict[int, list[str]] = {}
+        for name in self.outputs:
+            axis = _row_axis(reference[name].shape, self.length, self.axis)
+            if axis is not None and reference[name].size:
+                groups.setdefault(math.prod(reference[name].shape[:axis]), []).append(name)
+        return [(members, lists) for lists, members in groups.items()]
+
+
+def _missing(want: list[np.ndarray], got: list[np.ndarray]) -> list[int]:
+    """The reference's rows that nothing resembles. Among hundreds of rows, SQNR hardly notices one.
+
+    Noise on the scores that moves rows by some places can push as many over the cut. Those are left to SQNR,
+    though never the better half.
+    """
+    # Integers that repeat, such as classes, do not tell which object a row is.
+    telling = [
+        (a, b)
+        for a, b in zip(want, got, strict=True)
+        if a.dtype.kind == "f" or len(np.unique(a, axis=0)) == len(a)
+    ]
+    if not telling:
+        return []
+    across = np.mean([_distances(a, b) for a, b in telling], 0)
+    within = np.mean([_distances(a, a) for a, _ in telling], 0)
+    np.fill_diagonal(within, np.inf)
+    error, ranks = across.min(1), np.arange(len(across))
+    absent = error > np.maximum(within.min(1) / 2, max(STANDS_OUT * float(np.median(error)), ALIKE))
+    distinct = ~absent & (within.min(1) > ALIKE)
+    moved = np.abs(across.argmin(1) - ranks)[distinct].max(initial=0)
+    return ranks[absent & (ranks < max(len(ranks) - 2 * moved - 1, len(ranks) / 2))].tolist()
 
 
 def _row_axis(shape: tuple[int, ...], length: int, preferred: int) -> int | None:

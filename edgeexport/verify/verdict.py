@@ -1,5 +1,6 @@
 """The result of a comparison: figures, each with its goal and its interval."""
 
+import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
@@ -51,6 +52,7 @@ class Verdict:
     notes: list[str] = field(default_factory=list)
     worst_samples: list[int] = field(default_factory=list)  # positions among the pairs, the worst first
     faults: list[str] = field(default_factory=list)  # each fails the check, whatever the figures are
+    checked_on: float = math.inf  # the samples of the later check, where this verdict is to foretell one
 
     @property
     def passed(self) -> bool:

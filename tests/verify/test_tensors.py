@@ -78,6 +78,16 @@ def test_an_empty_mask_does_not_pass_for_a_sparse_one():
     assert not compare(pairs_of(masks, np.zeros_like)).passed
 
 
+def test_a_channel_that_one_sample_has_near_zero_is_not_lost():
+    rng = np.random.default_rng(0)
+    rows = np.linspace(-2, 2, 65) + rng.normal(0, 0.02, (1, 20, 65))
+    error = rng.normal(0, 0.03, rows.shape)
+    assert compare([({"y": rows}, {"y": rows + error})]).passed
+    assert "32, 33" in compare([({"y": rows}, {"y": rows + error})] * 8).faults[0]
+    rows[..., 32] /= 10  # no longer like the rest
+    assert "index 32 of" in compare([({"y": rows}, {"y": rows + error})]).faults[0]
+
+
 def test_rows_after_a_top_k_are_a_set():
     x, k = ir.val("x"), ir.val("k", const_value=ir.tensor(np.array([10])))
     top = ir.node("TopK", [x, k], {"axis": 1}, outputs=[ir.val("values"), ir.val("indices")])
@@ -92,6 +102,24 @@ def test_rows_after_a_top_k_are_a_set():
     assert not compare(pairs).passed
     pairs[0][1]["rows"][0, 0] = pairs[0][1]["rows"][0, 1]
     assert not compare(pairs, graph).passed
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize(("row", "passed"), [(None, True), (0, False), (140, False), (299, True)])
+def test_one_missing_row_among_hundreds_fails_unless_it_is_at_the_cut(shuffled, row, passed):
+    x, k = ir.val("x"), ir.val("k", const_value=ir.tensor(np.array([300])))
+    top = ir.node("TopK", [x, k], {"axis": 1}, num_outputs=2)
+    gather = ir.node("Gather", [x, top.outputs[1]], outputs=[ir.val("y")])
+    graph = ir.Graph([x], gather.outputs, nodes=[top, gather])
+    rng = np.random.default_rng(0)
+    pairs = pairs_of(draws((1, 300, 6)), lambda y: y + rng.normal(0, 0.01, y.shape))
+    if row is not None:
+        pairs[3][1]["y"][0, row] = rng.normal(size=6)
+    for _, export in pairs if shuffled else ():
+        export["y"] = export["y"][:, rng.permutation(300)]
+    verdict = compare(pairs, graph)
+    assert verdict.figures[0].value > 25 and verdict.passed == passed
+    assert passed or (f"sample 4 the export has nothing like row {row} of 'y'" in verdict.faults[0])
 
 
 def test_no_sample_is_kept():
