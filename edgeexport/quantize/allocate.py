@@ -183,9 +183,8 @@ class Allocator:
             share = limit[0] / limit[1]
             upper[share > 1] = 0
             constraints.append(LinearConstraint(np.minimum(share, 1)[None] * 10, ub=10))
-        scale = 1e3 / (
-            np.minimum(objective, 1e9 * np.median(objective[objective > 0])).mean() * len(objective)
-        )
+        costs = objective[objective > 0]  # none where the NPU only reshapes
+        scale = 1e3 / np.minimum(costs, 1e9 * np.median(costs)).sum() if len(costs) else 1.0
         with _no_stdout():
             solution = milp(
                 np.minimum(objective * scale, 1e9),

@@ -117,7 +117,7 @@ class Groups:
         a, b = aligned(self._of(left), left), aligned(self._of(right), right)
         if left in self.labels and a.shape[-2] == b.shape[-1] == 1:  # queries and keys
             self._tie(a.mT, b, reciprocal=True)
-        elif is_constant(left) and b.shape[-1] == 1:  # constant queries
+        elif is_constant(left) and b.shape[-1] == 1 and _spans(left, b.mT):  # constant queries
             self.constants[node, 0] = -b.mT
             self.readers[node, 0] = -b.mT
             self.readers[node, 1] = b
@@ -135,3 +135,8 @@ class Groups:
         """The group of each label. A negated label stands for the reciprocal factor."""
         array = labels.numpy()
         return self.component[2 * np.abs(array) + (array < 0)]
+
+
+def _spans(value: ir.Value, labels: Tensor) -> bool:
+    """Whether factors with these labels would leave the value's shape as it is."""
+    return np.broadcast_shapes(shape(value), labels.shape) == shape(value)

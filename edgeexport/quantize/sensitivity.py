@@ -32,6 +32,7 @@ COHERENCE = 2.0  # a weight's error is the same at every position, so its effect
 LARGE_GRAPH = 2**29  # elements in all; above that, tensors wait for the backward pass in bfloat16
 STEP_NOISE = 0.05  # of a cell, or of the unit that a value is rounded to
 RANK_NOISE = 0.02  # of the spread of values that are ranked or compared
+POLES = ("Sqrt", "Log", "Pow", "Reciprocal", "Div", "Asin", "Acos", "ReduceL2")  # of their slopes
 
 
 @dataclass
@@ -129,6 +130,8 @@ class _Probe:
 
     def step(self, node: ir.Node, inputs: list[Tensor | None], compute: Compute) -> Sequence[Tensor]:
         inputs = [None if x is None else self._watch((node, index), x) for index, x in enumerate(inputs)]
+        if node.op_type in POLES:
+            inputs = [_with_finite_gradient(x) if x is not None and x.requires_grad else x for x in inputs]
         outputs, first = compute(inputs), inputs[0] if inputs else None
         if node.op_type == "Softmax" and first is not None:
             self.peaks[node] = float(first.detach().amax(attributes(node).get("axis", -1)).min())
@@ -184,6 +187,13 @@ class _Probe:
             stride = len(rows) // 1024 | 1
             power = rows[::stride].square().sum(0).cpu().double().nan_to_num(0, 0) * stride
             self.weights[node] = COHERENCE * float(power @ self.noise[node].double())
+
+
+def _with_finite_gradient(x: Tensor) -> Tensor:
+    """A root has no slope at zero, and one NaN would spread to every tensor before it."""
+    alias: Tensor = torch.ops.aten.alias(x)
+    alias.register_hook(lambda gradient: None if gradient is None else gradient.nan_to_num(0, 0, 0))
+    return alias
 
 
 def _unpack(x: Tensor) -> Tensor:

@@ -141,6 +141,8 @@ def activation_after_layer(node: ir.Node, b: Draft) -> Replacement:
     activation = read_by(value, *ACTIVATIONS)
     if not views or activation is None or activation.inputs[0] is not value:
         return None
+    if len(shape(node.outputs[0])) > b.max_rank:  # the views are there to lower the activation's rank
+        return None
     return {
         activation.outputs[0]: replay(b, views, b.copy(activation, node.outputs[0], *activation.inputs[1:]))
     }
