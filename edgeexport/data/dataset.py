@@ -181,7 +181,8 @@ def _conform(
         raise UserError(f"{what}: input '{name}' must hold {spec.dtype} numbers, found {describe(array)}.")
     with np.errstate(all="ignore"):
         result = np.array(array, spec.dtype, order="C")
-    if not np.isfinite(result if is_real else array).all():
+    is_mask = is_real and result.min(initial=0) == -np.inf and np.isin(array, (0, -np.inf)).all()
+    if not (is_mask or np.isfinite(result if is_real else array).all()):
         raise UserError(f"{what}: input '{name}' holds NaN or infinity. Mend or remove the sample.")
     if not is_real and not np.array_equal(result, array):
         raise UserError(f"{what}: input '{name}' takes {spec.dtype}, which cannot hold these {array.dtype}.")

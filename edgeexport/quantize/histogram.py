@@ -74,7 +74,7 @@ class Histogram:
         weight = self.weight.sum(0)
         lost = np.maximum(np.cumsum(weight * CENTRES**2), self.flushed)
         rest = weight.sum() - np.cumsum(weight)
-        half = np.asarray(step) / 2
+        half = np.minimum(np.asarray(step) / 2, EDGES[-1])  # a mask's range may be infinite
         return np.interp(half, EDGES[1:], lost) + np.interp(half, EDGES[1:], rest) * half**2 / 3
 
     def clipping(self, side: int, bound: np.ndarray | float) -> np.ndarray:

@@ -15,7 +15,7 @@ from edgeexport.graph import constant, operand, shape
 from edgeexport.rewrite.draft import Draft
 from edgeexport.rewrite.evaluate import reads
 from edgeexport.rewrite.layout import VIEWS
-from edgeexport.rewrite.match import axis_of, known, made_by, read_by, scalar, with_constant
+from edgeexport.rewrite.match import axis_of, either_way, known, made_by, read_by, scalar, with_constant
 from edgeexport.rewrite.rule import Decline, Replacement, Stage, rule
 
 FILL = -1e4
@@ -143,9 +143,46 @@ def finite_mask(node: ir.Node, b: Draft) -> Replacement:
             raise Decline("a row is masked entirely by -inf, so the source gives NaN")
         return {result if guard is None else guard.outputs[0]: weights}
     open_rows = b.reshape(b.expand(open_rows, [*shape(logits)[:-1], 1]), [*shape(result)[:-1], 1])
+    return _without_closed_rows(b, guard, product, weights, open_rows)
+
+
+def _without_closed_rows(
+    b: Draft, guard: ir.Node, product: ir.Node | None, weights: ir.Value, open_rows: ir.Value
+) -> Replacement:
+    """The zeros that a guard gives a fully masked row. After the product with the values they cost less."""
     if product is not None and product.inputs[0] is guard.outputs[0] and len(shape(product.inputs[1])) > 1:
         return {product.outputs[0]: b.Mul(b.copy(product, weights, product.inputs[1]), open_rows)}
     return {guard.outputs[0]: b.Mul(weights, open_rows)}
+
+
+@rule(
+    "softmax(x + given mask), with zeros for NaN = softmax(x + max(mask, -1e4)) * (the row is open)",
+    "Softmax",
+    stage=Stage.FUSE,
+)
+def finite_given_mask(node: ir.Node, b: Draft) -> Replacement:
+    result, total = node.outputs[0], made_by(node.inputs[0], "Add")
+    if total is None or axis_of(node, -1) != len(shape(result)) - 1 or (guard := _guard(result)) is None:
+        return None
+    terms = [(x, mask) for x, mask in either_way(total) if _is_given(mask) and not may_be_infinite(x)]
+    if not terms or not shape(terms[0][1]):
+        return None
+    (x, mask), product = terms[0], read_by(guard.outputs[0], "MatMul")
+    seen = b.sample(mask)
+    if seen is not None and np.isfinite(seen).all() and ((seen != 0) & (seen > FILL)).any():
+        return {guard.outputs[0]: result}  # a bias, and only a pure mask may be an input with infinities
+    floored = b.Clip(mask, FILL)
+    # A ramp well above the fill, so that rounding the mask to 8 bits cannot open a row.
+    open_rows = b.Clip(b.Add(b.Mul(b.ReduceMax(floored, [-1]), -4 / FILL), 3.0), 0.0, 1.0)
+    if seen is not None and ((seen <= SWAMPING) & np.isfinite(seen)).any():
+        return {guard.outputs[0]: b.copy(node, b.Add(b.Mul(x, open_rows), floored))}
+    return _without_closed_rows(b, guard, product, b.copy(node, b.Add(x, floored)), open_rows)
+
+
+def _is_given(value: ir.Value) -> bool:
+    while node := made_by(value, *MOVES, "Slice"):
+        value = operand(node, 0)
+    return value.is_graph_input()
 
 
 @rule("the softmax of finite logits holds no NaN", "Softmax", stage=Stage.FUSE)
@@ -170,4 +207,4 @@ def may_be_infinite(value: ir.Value, depth: int = DEPTH) -> bool:
     return False
 
 
-RULES = (finite_mask, drop_nan_guard)
+RULES = (finite_mask, finite_given_mask, drop_nan_guard)
