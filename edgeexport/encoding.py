@@ -38,6 +38,13 @@ class Encoding:
         shape = [-1 if axis == self.axis % rank else 1 for axis in range(rank)]
         return self.scale.reshape(shape), self.zero_point.reshape(shape)
 
+    def widened(self) -> "Encoding":
+        """The 16-bit encoding that holds the numbers of this 8-bit one in its high byte."""
+        wide = np.dtype(f"{self.zero_point.dtype.kind}2")
+        return Encoding(
+            self.scale / np.float32(256), np.asarray(self.zero_point.astype(wide) * 256), self.axis
+        )
+
     def quantize(self, real: np.ndarray) -> np.ndarray:
         """Round half to even, then saturate, as QuantizeLinear does."""
         scale, zero_point = self.broadcast(real.ndim)

@@ -1,7 +1,7 @@
 """Reading and building static `onnx_ir` graphs, and the marks that we keep on their nodes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -89,6 +89,23 @@ def sole_consumer(value: ir.Value) -> ir.Node | None:
     """The node that reads `value`, if nothing else does."""
     consumers = value.consumers()
     return consumers[0] if len(consumers) == 1 and not value.is_graph_output() else None
+
+
+def leaving(nodes: Iterable[ir.Node]) -> list[ir.Value]:
+    """The results of these nodes that something else needs."""
+    inside = dict.fromkeys(nodes)
+    return [
+        value
+        for node in inside
+        for value in node.outputs
+        if value.is_graph_output() or any(reader not in inside for reader in value.consumers())
+    ]
+
+
+def has_index_grid(node: ir.Node) -> bool:
+    """Whether the node is a GridSample whose points stand for whole cells, and so must stay exact."""
+    marked = (node, operand(node, 1).producer()) if node.op_type == "GridSample" else ()
+    return any(x is not None and x.metadata_props.get(GRID) == "index" for x in marked)
 
 
 def is_too_large_for_one_file(model: ir.Model) -> bool:

@@ -5,18 +5,13 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from edgeexport.errors import UserError
-from edgeexport.graph import GRID, is_constant, is_float, operand
+from edgeexport.graph import has_index_grid, is_constant, is_float, operand
 from edgeexport.npu.placement import place
-from edgeexport.npu.program import Widths, following_activation
+from edgeexport.npu.program import Widths, is_matrix, planned_activation
 from edgeexport.npu.target import Signature, Target, output_path
-from edgeexport.ops import Kind, lookup, operands
+from edgeexport.ops import operands
 
 PRESETS = ("int8", "int16", "grid16")
-
-
-def grid_nodes(graph: ir.Graph) -> set[ir.Node]:
-    """What computes a sampling grid, back to and including the nearest matrix ops."""
-    return _upstream(node for node in graph if node.op_type == "GridSample")
 
 
 def preset_widths(graph: ir.Graph, target: Target, precision: str, weight_bits: int = 8) -> Widths:
@@ -24,7 +19,9 @@ def preset_widths(graph: ir.Graph, target: Target, precision: str, weight_bits: 
     if precision not in PRESETS:
         raise UserError(f"Precision '{precision}' is no preset. Choose one of {', '.join(PRESETS)}.")
     samplers = {
-        node for node in graph if node.op_type == "GridSample" and (precision != "int8" or _indexes(node))
+        node
+        for node in graph
+        if node.op_type == "GridSample" and (precision != "int8" or has_index_grid(node))
     }
     grids = _upstream(samplers)
     base = 16 if precision == "int16" else 8
@@ -33,7 +30,7 @@ def preset_widths(graph: ir.Graph, target: Target, precision: str, weight_bits: 
     for node in graph:
         if node in skipped:
             continue
-        matrix = _is_matrix(node)
+        matrix = is_matrix(node)
         positions = operands(node)
         writes = 16 if node in grids else base
         reads = [base if matrix else writes] * len(positions)
@@ -46,11 +43,8 @@ def preset_widths(graph: ir.Graph, target: Target, precision: str, weight_bits: 
         if chosen.writes == 32:
             skipped.update(output_path(node) or ())
         elif chosen.writes:
-            op, activation = lookup(node), following_activation(node)
-            last = node
-            if activation is not None and activation not in skipped and op and not op.keeps_encoding:
-                last = activation
-                skipped.add(activation)
+            last = planned_activation(node, skipped) or node
+            skipped.add(last)
             widths.stored.update({value: chosen.writes for value in last.outputs if is_float(value)})
     return widths
 
@@ -66,23 +60,14 @@ def _nearest(legal: list[Signature], wanted: Signature) -> Signature:
     return min(legal, key=distance)
 
 
-def _is_matrix(node: ir.Node) -> bool:
-    op = lookup(node)
-    return op is not None and op.kind is Kind.MATRIX
-
-
-def _indexes(sampler: ir.Node) -> bool:
-    nodes = (sampler, operand(sampler, 1).producer())
-    return any(node is not None and node.metadata_props.get(GRID) == "index" for node in nodes)
-
-
 def _upstream(samplers: Iterable[ir.Node]) -> set[ir.Node]:
+    """What computes their grids, back to and including the nearest matrix ops."""
     found: set[ir.Node] = set()
     pending = [operand(node, 1) for node in samplers]
     while pending:
         producer = pending.pop().producer()
         if producer is not None and producer not in found:
             found.add(producer)
-            if not _is_matrix(producer):
+            if not is_matrix(producer):
                 pending += [value for value in producer.inputs if value is not None and is_float(value)]
     return found

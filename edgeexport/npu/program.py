@@ -1,6 +1,7 @@
 """A quantized model without its Q and DQ nodes: what the quantizer makes, and the NPU runs and prices."""
 
 import hashlib
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,6 +9,7 @@ import onnx_ir as ir
 
 from edgeexport.encoding import Encoding
 from edgeexport.graph import Edge, sole_consumer
+from edgeexport.ops import Kind, lookup
 
 ACTIVATIONS = ("Relu", "Clip")
 
@@ -61,3 +63,14 @@ def following_activation(node: ir.Node) -> ir.Node | None:
         consumer is not None and consumer.op_type in ACTIVATIONS and consumer.inputs[0] is node.outputs[0]
     )
     return consumer if follows and len(node.outputs) == 1 else None
+
+
+def planned_activation(node: ir.Node, host: Container[ir.Node]) -> ir.Node | None:
+    """The activation that `node` absorbs in a plan of ours. An op that only moves integers absorbs none."""
+    op, activation = lookup(node), following_activation(node)
+    return None if op is None or op.keeps_encoding or activation in host else activation
+
+
+def is_matrix(node: ir.Node) -> bool:
+    op = lookup(node)
+    return op is not None and op.kind is Kind.MATRIX

@@ -6,8 +6,8 @@ import torch
 
 from edgeexport.encoding import Encoding
 from edgeexport.graph import Edge, attributes, constant, is_constant, operand, optional
-from edgeexport.npu.program import Program, Widths
-from edgeexport.ops import Kind, lookup
+from edgeexport.npu.program import Program, Widths, is_matrix
+from edgeexport.ops import lookup
 from edgeexport.quantize.flow import Unit
 from edgeexport.quantize.ranges import Ranges, encode
 from edgeexport.quantize.rounding import SMALLEST_SCALE, Rounded, round_nearest
@@ -42,10 +42,10 @@ def constant_encoding(
 ) -> Encoding:
     """Weights are signed and symmetric; other constants are encoded as activations are."""
     node, index = edge
-    target, op = ranges.target, lookup(node)
+    target = ranges.target
     if unit.moves or node.op_type == "GridSample":
         return ranges.encoding(operand(*edge), bits)
-    weights = op is not None and op.kind is Kind.MATRIX and index == 1
+    weights = is_matrix(node) and index == 1
     rule = target.encoding_rule(node, index)
     signed = rule.signed if rule is not None and rule.signed is not None else weights or target.signed
     encoding = encode(ranges.of_constant(edge), bits, weights or target.symmetric, signed)
@@ -56,10 +56,7 @@ def _read(program: Program, ranges: Ranges, value: ir.Value, bits: int) -> Encod
     stored = program.stored.get(value)
     if stored is None or stored.bits > bits:
         return ranges.encoding(value, bits)
-    if stored.bits == bits:
-        return stored
-    wide = np.dtype(stored.zero_point.dtype.name.replace("8", "16"))  # the same numbers, in the high byte
-    return Encoding(stored.scale / np.float32(256), np.array(int(stored.zero_point) * 256, wide))
+    return stored if stored.bits == bits else stored.widened()
 
 
 def _bias(node: ir.Node) -> np.ndarray | None:
@@ -90,9 +87,8 @@ def _encode_layer(
     # A filter's scale must be large enough for its bias to fit in int32, and its sums in the accumulator.
     seen = [abs(end) for value in unit.results for tap in ranges.flow.taps(value) for end in ranges.seen(tap)]
     largest = max(filter(np.isfinite, seen), default=0.0)
-    room = 2.0 ** (
-        work.target.accumulator_bits(source.bits, bits) - 3
-    )  # for sums four times the largest seen
+    bits_for_sums = work.target.accumulator_bits(source.bits, bits) - 1
+    room = 2.0**bits_for_sums / 4  # for sums four times the largest seen
     floor = (layer.bias.abs() / BIAS_LEVELS).clamp(min=largest / room) / float(source.scale)
     floor = floor.reshape(narrow.scale.shape)
     if bits == 16:

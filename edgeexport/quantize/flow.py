@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from edgeexport.graph import GRID, Edge, is_float, operand
+from edgeexport.graph import Edge, has_index_grid, is_float, operand
 from edgeexport.npu.placement import place
-from edgeexport.npu.program import Widths, following_activation
+from edgeexport.npu.program import Widths, planned_activation
 from edgeexport.npu.target import Signature, Target, output_path
 from edgeexport.ops import lookup, operands
 
@@ -43,11 +43,7 @@ class Flow:
             if final := [signature for signature in signatures if signature.writes == 32]:
                 signatures = final
                 passing.update(output_path(node) or ())
-            elif (
-                (activation := following_activation(node))
-                and activation not in skipped
-                and not op.keeps_encoding
-            ):
+            elif activation := planned_activation(node, skipped):
                 last = activation
                 passing.add(activation)
             results = [value for value in last.outputs if is_float(value)]
@@ -86,8 +82,4 @@ def tapped(tap: Tap) -> ir.Value:
 
 
 def is_index_grid(tap: Tap) -> bool:
-    """Whether the tap is a grid whose points stand for whole cells, and so must stay exact."""
-    if isinstance(tap, ir.Value) or tap[0].op_type != "GridSample" or tap[1] != 1:
-        return False
-    nodes = (tap[0], tapped(tap).producer())
-    return any(node is not None and node.metadata_props.get(GRID) == "index" for node in nodes)
+    return isinstance(tap, tuple) and tap[1] == 1 and has_index_grid(tap[0])

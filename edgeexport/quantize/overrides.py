@@ -5,9 +5,9 @@ from fnmatch import fnmatchcase
 import onnx_ir as ir
 
 from edgeexport.errors import UserError, suggest
-from edgeexport.graph import is_constant, operand, origin
+from edgeexport.graph import is_constant, leaving, operand, origin
+from edgeexport.npu.program import is_matrix
 from edgeexport.npu.target import Signature
-from edgeexport.ops import Kind, lookup
 from edgeexport.quantize.flow import Flow, Tap, Unit
 from edgeexport.quantize.usable import Interval
 from edgeexport.recipe import Override
@@ -50,8 +50,7 @@ def restrict_widths(flow: Flow, overrides: dict[str, Override]) -> None:
 
 
 def restrict(unit: Unit, bits: int | None, weight_bits: int | None) -> None:
-    op = lookup(unit.node)
-    matrix = op is not None and op.kind is Kind.MATRIX
+    matrix = is_matrix(unit.node)
     wanted = [
         weight_bits if matrix and edge[1] and is_constant(operand(*edge)) else bits for edge in unit.edges
     ]
@@ -77,10 +76,4 @@ def given_ranges(flow: Flow, overrides: dict[str, Override]) -> dict[Tap, Interv
 
 def results(graph: ir.Graph, pattern: str) -> list[ir.Value]:
     nodes = matches(graph, pattern)
-    return [
-        value
-        for node in graph
-        if node in nodes
-        for value in node.outputs
-        if value.is_graph_output() or not nodes.issuperset(value.consumers())
-    ]
+    return leaving(node for node in graph if node in nodes)

@@ -35,9 +35,7 @@ class Settled:
     """What is decided about ranges before the search. Intervals are those of the tensors without offsets."""
 
     offsets: dict[ir.Value, float] = field(default_factory=dict)
-    steps: dict[ir.Value, float] = field(
-        default_factory=dict
-    )  # 8-bit scales of which the offset is a multiple
+    steps: dict[ir.Value, float] = field(default_factory=dict)  # 8-bit scales that divide the offsets
     narrow: dict[Tap, Interval] = field(default_factory=dict)  # from one of the classic methods
     given: dict[Tap, Interval] = field(default_factory=dict)  # by the recipe, for both widths
 
@@ -54,6 +52,19 @@ def encode(interval: Interval, bits: int, symmetric: bool, signed: bool) -> Enco
         zero = min(max(zero, low < 0), levels - (high > 0))
         scale = max(-low / max(zero, 1), high / max(levels - zero, 1))
     return Encoding(np.array(max(scale, SMALLEST_SCALE), np.float32), np.array(first + zero, dtype))
+
+
+def encode_within(interval: Interval, bits: int, signed: bool) -> Encoding:
+    """The asymmetric encoding that reaches past neither end, and so misses the nearer by up to a step."""
+    low, high = interval
+    if not low < 0 < high:
+        return encode(interval, bits, False, signed)
+    levels = 2**bits - 1
+    below = min(math.floor(levels * -low / (high - low)), levels - 1)
+    if below > levels // 2:  # the longer side sets the step, or the shorter one's rounding would shrink it
+        step = -low / (below + 1)
+        return encode((low, (levels - below - 1) * step), bits, False, signed)
+    return encode((-below * high / (levels - below), high), bits, False, signed)
 
 
 def span(encoding: Encoding) -> Interval:
@@ -96,6 +107,11 @@ class Ranges:
             return encode((low, high - (high - low) / 2**bits), bits, False, signed)
         if bits == 16 and any(map(is_index_grid, self.flow.taps(value))):
             return encode((-1.0, 1.0), bits, True, signed)
+        producer = value.producer()
+        if not symmetric and producer is not None and producer.op_type in ACTIVATIONS:
+            # The op before can then absorb the activation as plain saturation.
+            return encode_within(self.interval(value, bits, False), bits, signed)
+        symmetric |= bits == 8 and self._is_read_symmetrically(value)
         encoding = encode(self.interval(value, bits, symmetric), bits, symmetric, signed)
         if value in self.settled.steps:
             # Zero now lies at the offset, which must be a whole number of steps at both widths.
@@ -103,6 +119,10 @@ class Ranges:
             parts = max(math.floor(step / float(encoding.scale)), 1) if bits == 16 else 1
             return Encoding(np.array(step / parts, np.float32), encoding.zero_point)
         return encoding
+
+    def _is_read_symmetrically(self, value: ir.Value) -> bool:
+        rules = (self.target.encoding_rule(*tap) for tap in self.flow.taps(value) if isinstance(tap, tuple))
+        return any(rule is not None and rule.symmetric for rule in rules)
 
     def interval(self, value: ir.Value, bits: int, symmetric: bool) -> Interval:
         taps = [tap for tap in self.flow.taps(value) if tap in self.sensitivity.histograms]

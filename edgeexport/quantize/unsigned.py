@@ -3,8 +3,8 @@
 import torch
 
 from edgeexport.graph import OFFSET, clip_bounds
-from edgeexport.npu.program import ACTIVATIONS
-from edgeexport.ops import Kind, lookup
+from edgeexport.npu.program import ACTIVATIONS, is_matrix
+from edgeexport.ops import lookup
 from edgeexport.quantize.offsets import Shift
 from edgeexport.quantize.ranges import Ranges, Settled
 from edgeexport.quantize.rounding import SMALLEST_SCALE
@@ -19,8 +19,7 @@ def lower_activations(work: Workspace, ranges: Ranges) -> Settled:
     for node in work.graph:
         if node.op_type in ACTIVATIONS and node not in work.host and clip_bounds(node)[0] == 0:
             value = node.outputs[0]
-            readers = [lookup(tap[0]) for tap in ranges.flow.taps(value) if isinstance(tap, tuple)]
-            if any(op is not None and op.kind is Kind.MATRIX for op in readers):
+            if any(isinstance(tap, tuple) and is_matrix(tap[0]) for tap in ranges.flow.taps(value)):
                 steps[value] = ranges.interval(value, 8, symmetric=False)[1] / 255
     for value, step in steps.items():
         shift = (

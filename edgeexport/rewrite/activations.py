@@ -14,23 +14,14 @@ import onnx_ir as ir
 from edgeexport.graph import constant, shape
 from edgeexport.rewrite.draft import Draft
 from edgeexport.rewrite.evaluate import evaluate, reads
+from edgeexport.rewrite.match import COMPARISONS
 from edgeexport.rewrite.rule import Replacement, Stage, rule
 
 POINTWISE = (
     *("Add", "Sub", "Neg"),
     *("Mul", "Div", "Pow", "Reciprocal", "Sqrt", "Exp", "Log", "Erf", "Tanh", "Sigmoid", "Softplus", "Abs"),
-    *(
-        "Relu",
-        "Clip",
-        "HardSigmoid",
-        "Min",
-        "Max",
-        "Where",
-        "Greater",
-        "GreaterOrEqual",
-        "Less",
-        "LessOrEqual",
-    ),
+    *("Relu", "Clip", "HardSigmoid", "Min", "Max", "Where"),
+    *COMPARISONS,
 )
 LARGEST_REGION = 12
 PRECISION = 2e-5  # passes constants rounded to five digits; the two GELUs differ by ten times more

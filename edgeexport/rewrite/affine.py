@@ -12,7 +12,7 @@ from edgeexport.graph import constant, is_float, operand, shape, sole_consumer
 from edgeexport.rewrite.draft import Draft
 from edgeexport.rewrite.evaluate import reads
 from edgeexport.rewrite.layers import LAYERS, Layer
-from edgeexport.rewrite.layout import VIEWS, Layout, Run, replay, view_source
+from edgeexport.rewrite.layout import VIEWS, Layout, Run, replay, view_result, view_source
 from edgeexport.rewrite.match import attribute, made_by, read_by, with_constant
 from edgeexport.rewrite.rule import Decline, Replacement, Stage, rule
 
@@ -69,10 +69,7 @@ def fold_into_previous_layer(node: ir.Node, b: Draft) -> Replacement:
 
 @rule("layer(x * s + t) = the layer with weights W s and bias W t + c", *AFFINE, tolerance=1e-3)
 def fold_into_next_layer(node: ir.Node, b: Draft) -> Replacement:
-    value, views = node.outputs[0], []
-    while view := read_by(value, *VIEWS):
-        views.append(view)
-        value = view.outputs[0]
+    value, views = view_result(node.outputs[0])
     terms, layers = affine_terms(node), [Layer.of(reader) for reader in value.consumers()]
     if terms is None or value.is_graph_output():
         return None

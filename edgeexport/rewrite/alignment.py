@@ -16,7 +16,7 @@ from edgeexport.npu.latency import node_ms
 from edgeexport.npu.spec import Alignment
 from edgeexport.rewrite.draft import Draft
 from edgeexport.rewrite.engine import Engine
-from edgeexport.rewrite.match import attribute
+from edgeexport.rewrite.match import attribute, is_undilated
 from edgeexport.rewrite.rule import Replacement, Stage, rule
 
 WORTH_TELLING = 0.05  # of the matrix engine's time
@@ -41,7 +41,7 @@ def _channel_fill(channels: int, tile: Alignment) -> float:
 def fill_channels_with_blocks(node: ir.Node, b: Draft) -> Replacement:
     x, weight, strides = operand(node, 0), constant(node.inputs[1]), list(attribute(node, "strides", [1]))
     step = strides[0]
-    plain = attribute(node, "group", 1) == 1 and set(attribute(node, "dilations", [1])) == {1}
+    plain = attribute(node, "group", 1) == 1 and is_undilated(node)
     if weight is None or step == 1 or strides != [step, step] or not plain:
         return None
     channels, pads, tile = shape(x)[1], np.reshape(attribute(node, "pads"), (2, 2)), b.target.alignment

@@ -12,7 +12,7 @@ from edgeexport.graph import operand, shape, sole_consumer
 from edgeexport.rewrite.affine import affine_terms
 from edgeexport.rewrite.draft import Draft
 from edgeexport.rewrite.layers import Layer
-from edgeexport.rewrite.match import attribute, either_way, made_for_one
+from edgeexport.rewrite.match import attribute, either_way, is_undilated, made_for_one
 from edgeexport.rewrite.rule import Replacement, rule
 
 
@@ -41,7 +41,7 @@ def _branch(value: ir.Value, main: Layer) -> Branch | None:
     if node is None or sole_consumer(value) is None or not node.inputs or node.inputs[0] is not x:
         return None
     strides = [list(attribute(n, "strides", [1] * spatial)) for n in (node, main.node)]
-    if strides[0] != strides[1] or set(attribute(node, "dilations", [1])) != {1}:
+    if strides[0] != strides[1] or not is_undilated(node):
         return None
     if node.op_type == "BatchNormalization" and (terms := affine_terms(node)):
         rows, columns = main.weight.shape[:2]

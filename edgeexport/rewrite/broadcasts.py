@@ -6,12 +6,12 @@ import onnx_ir as ir
 from edgeexport.graph import constant, operand, shape, size
 from edgeexport.rewrite.draft import Draft
 from edgeexport.rewrite.layout import permutation
-from edgeexport.rewrite.match import integers, made_by, made_for_one
+from edgeexport.rewrite.match import COMPARISONS, integers, made_by, made_for_one
 from edgeexport.rewrite.rule import Replacement, Stage, rule
 
 BROADCASTING = (
     *("Add", "Sub", "Mul", "Div", "Pow", "Min", "Max", "Where", "And", "Or", "Xor"),
-    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
+    *("Equal", *COMPARISONS),
 )
 UNARY = (
     "Cast",

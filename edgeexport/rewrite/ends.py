@@ -6,23 +6,14 @@ from edgeexport.graph import HOST, is_constant, operand, shape, size
 from edgeexport.rewrite.draft import Draft
 from edgeexport.rewrite.engine import Engine
 from edgeexport.rewrite.evaluate import reads
-from edgeexport.rewrite.host import HOMOGENEOUS, ancestors, is_layer, mark_host, pays_on_host
-from edgeexport.rewrite.layout import VIEWS
+from edgeexport.rewrite.host import HOMOGENEOUS, is_layer, mark_host, pays_on_host
+from edgeexport.rewrite.layout import view_source
 from edgeexport.rewrite.match import made_by
-from edgeexport.rewrite.rig import functions_of
 from edgeexport.rewrite.rule import Replacement, rule
+from edgeexport.rewrite.walks import ancestors, descendants, functions_of
 
 SMALL = 1 << 15  # elements: the host takes microseconds for them
 ALLOWANCE = 0.02  # of the latency, that exact decoding may cost
-
-
-def _descendants(graph: ir.Graph, values: set[ir.Value]) -> list[ir.Node]:
-    reached, found = set(values), []
-    for node in graph:
-        if reached.intersection(reads(node)):
-            found.append(node)
-            reached.update(node.outputs)
-    return found
 
 
 def _is_geometry(node: ir.Node) -> bool:
@@ -38,8 +29,8 @@ def pose_arithmetic(engine: Engine) -> None:
     graph = engine.graph
     small = functions_of(graph, graph.inputs, _is_geometry)
     wide = {value for value in graph.inputs if value.dtype == ir.DataType.DOUBLE}
-    moving = set(small).intersection(_descendants(graph, wide))
-    moving |= ancestors((value for node in moving for value in reads(node)), lambda _: True)
+    moving = set(small).intersection(descendants(graph, wide))
+    moving |= ancestors(value for node in moving for value in reads(node))
     mark_host(engine, moving, "host_pose", "it is pose or time arithmetic")
 
 
@@ -47,10 +38,7 @@ def pose_arithmetic(engine: Engine) -> None:
 def multiply_by_rate(node: ir.Node, b: Draft) -> Replacement:
     """The rate of a longer step than any in calibration is in range; the step itself would be clipped."""
     x, step = operand(node, 0), operand(node, 1)
-    source = step
-    while view := made_by(source, *VIEWS):
-        source = operand(view, 0)
-    cast = made_by(source, "Cast")
+    cast = made_by(view_source(step)[0], "Cast")
     if cast is None or operand(cast, 0).dtype != ir.DataType.DOUBLE or step.dtype != ir.DataType.FLOAT:
         return None
     return None if is_constant(x) or size(x) <= size(step) else b.Mul(x, b.Reciprocal(step))
@@ -59,11 +47,11 @@ def multiply_by_rate(node: ir.Node, b: Draft) -> Replacement:
 def final_selection(engine: Engine) -> None:
     """Rows that a top-k selects and no layer reads again are decoded in float: sizes, angles and ids."""
     graph, target = engine.graph, engine.target
-    feeding = ancestors((value for node in graph if is_layer(node) for value in node.outputs), lambda _: True)
+    feeding = ancestors(value for node in graph if is_layer(node) for value in node.outputs)
     selected = {
         value for node in graph if node.op_type == "TopK" and node not in feeding for value in node.outputs
     }
-    tail = [node for node in _descendants(graph, selected) if HOST not in node.metadata_props]
+    tail = [node for node in descendants(graph, selected) if HOST not in node.metadata_props]
     if not all(map(target.refusal, tail)) and pays_on_host(engine, tail, ALLOWANCE):
         mark_host(engine, tail, "host_selection", "it decodes the rows that a top-k has selected")
 

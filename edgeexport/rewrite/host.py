@@ -1,7 +1,7 @@
 """What the NPU could run but should not: arithmetic that does not survive quantization, and decoding."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 import onnx_ir as ir
@@ -16,7 +16,7 @@ from edgeexport.rewrite.engine import Engine
 from edgeexport.rewrite.evaluate import reads
 from edgeexport.rewrite.logits import MOVES
 from edgeexport.rewrite.match import made_by
-from edgeexport.rewrite.rig import functions_of
+from edgeexport.rewrite.walks import ancestors, functions_of
 
 HUGE = 1e30  # stands for infinity, and leaves no integer for any other number in its tensor
 MAX_TURNS_PRICED = 8  # each costs an estimate of the whole graph
@@ -29,17 +29,6 @@ def mark_host(engine: Engine, nodes: Iterable[ir.Node], name: str, reason: str) 
         node.metadata_props[HOST] = reason
     if fresh:
         engine.log.record(name, f"left to the host: {reason}", True, None, 0.0)
-
-
-def ancestors(values: Iterable[ir.Value], follows: Callable[[ir.Value], bool]) -> set[ir.Node]:
-    found: set[ir.Node] = set()
-    pending = list(values)
-    while pending:
-        value = pending.pop()
-        if (node := value.producer()) is not None and node not in found and follows(value):
-            found.add(node)
-            pending += reads(node)
-    return found
 
 
 def index_grids(engine: Engine) -> None:
@@ -80,7 +69,7 @@ def projections(engine: Engine) -> None:
         for node in functions_of(graph, graph.inputs, lambda node: not is_layer(node))
         if node in direct and node.op_type in ("Div", "Reciprocal") and HOST not in node.metadata_props
     ]
-    sources = {x for node in ancestors(divisors, lambda _: True) for x in reads(node) if x.is_graph_input()}
+    sources = {x for node in ancestors(divisors) for x in reads(node) if x.is_graph_input()}
     if not sources:
         return
     sources.update(x for x in graph.inputs if x.name in engine.recipe.rig)

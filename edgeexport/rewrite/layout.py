@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from edgeexport.graph import operand, shape
 from edgeexport.rewrite.draft import Draft
-from edgeexport.rewrite.match import attribute
+from edgeexport.rewrite.match import attribute, read_by
 
 VIEWS = ("Reshape", "Transpose")
 
@@ -46,6 +46,15 @@ def view_source(value: ir.Value) -> tuple[ir.Value, list[ir.Node]]:
     while (node := value.producer()) is not None and node.op_type in VIEWS:
         views.insert(0, node)
         value = operand(node, 0)
+    return value, views
+
+
+def view_result(value: ir.Value) -> tuple[ir.Value, list[ir.Node]]:
+    """The last of the views that alone read `value` and each other, and those views in their order."""
+    views = []
+    while view := read_by(value, *VIEWS):
+        views.append(view)
+        value = view.outputs[0]
     return value, views
 
 

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from edgeexport.graph import constant, is_float, operand, shape
 from edgeexport.rewrite.draft import Draft
-from edgeexport.rewrite.match import either_way, fixed_bounds, known, made_by, scalar
+from edgeexport.rewrite.match import COMPARISONS, either_way, fixed_bounds, known, made_by, scalar
 from edgeexport.rewrite.rule import Decline, Replacement, Stage, rule
 
 # Ops whose results are elements of their first input.
@@ -198,7 +198,7 @@ def refine_probability(node: ir.Node, b: Draft) -> Replacement:
 @rule("Where(x < c, c, x) = Clip(x, c), and the like", "Where", stage=Stage.CLEAN)
 def select_as_clip(node: ir.Node, b: Draft) -> Replacement:
     """This is how `torch.logit` clamps."""
-    test = made_by(node.inputs[0], "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
+    test = made_by(node.inputs[0], *COMPARISONS)
     if test is None or (limit := scalar(test.inputs[1])) is None:
         return None
     x = operand(test, 0)

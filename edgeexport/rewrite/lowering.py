@@ -9,7 +9,7 @@ from edgeexport.graph import constant, is_float, operand, shape, size
 from edgeexport.rewrite.draft import Draft
 from edgeexport.rewrite.evaluate import reads
 from edgeexport.rewrite.masks import may_be_infinite
-from edgeexport.rewrite.match import attribute, axis_of, integers, known, reduced_axes, scalar
+from edgeexport.rewrite.match import attribute, axis_of, integers, is_undilated, known, reduced_axes, scalar
 from edgeexport.rewrite.rule import Decline, Replacement, Stage, rule
 
 
@@ -65,7 +65,7 @@ def _space_to_depth(node: ir.Node, b: Draft, x: ir.Value) -> ir.Value:
 
 def _fold_patches(node: ir.Node, b: Draft, x: ir.Value) -> ir.Value:
     (n, c, *sizes), block = shape(node.outputs[0]), integers(node, 2) or []
-    plain = not any(attribute(node, "pads", ())) and set(attribute(node, "dilations", [1])) == {1}
+    plain = not any(attribute(node, "pads", ())) and is_undilated(node)
     tiling = len(block) == 2 and list(attribute(node, "strides", [1, 1])) == block
     if not (plain and tiling) or size(x) != size(node.outputs[0]):
         raise Decline("the patches overlap or leave gaps")

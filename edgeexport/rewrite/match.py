@@ -8,6 +8,8 @@ import onnx_ir as ir
 
 from edgeexport.graph import clip_bounds, constant, is_constant, operand, optional, shape, sole_consumer
 
+COMPARISONS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
+
 
 def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
     """The value's producer, if it is one of these ops."""
@@ -35,6 +37,10 @@ def axis_of(node: ir.Node, default: int = 0) -> int:
     return attribute(node, "axis", default) % len(shape(node.inputs[0]))
 
 
+def is_undilated(node: ir.Node) -> bool:
+    return set(attribute(node, "dilations", [1])) == {1}
+
+
 def either_way(node: ir.Node) -> Iterator[tuple[ir.Value, ir.Value]]:
     """The two operands of a commutative op, in both orders."""
     first, second = operand(node, 0), operand(node, 1)
@@ -56,11 +62,6 @@ def scalar(value: ir.Value | None) -> float | None:
     if array is None or not array.size or array.flat[0] != array.flat[-1] or (array != array.flat[0]).any():
         return None
     return float(array.flat[0])
-
-
-def is_near(value: ir.Value | None, number: float, tolerance: float = 1e-6) -> bool:
-    found = scalar(value)
-    return found is not None and abs(found - number) <= tolerance * abs(number)
 
 
 def with_constant(node: ir.Node | None) -> tuple[ir.Value, np.ndarray] | None:

@@ -15,12 +15,11 @@ from edgeexport.graph import constant, is_constant, operand, shape
 from edgeexport.rewrite.draft import Draft
 from edgeexport.rewrite.evaluate import reads
 from edgeexport.rewrite.host import HOMOGENEOUS
-from edgeexport.rewrite.match import attribute, made_by, slice_ranges, with_constant
+from edgeexport.rewrite.match import COMPARISONS, attribute, made_by, slice_ranges, with_constant
 from edgeexport.rewrite.rule import Replacement, Stage, rule
 
 GUARDS = ("Clip", "Relu", "Max", "Add", "Abs", "Reshape", "Expand")  # between a depth and its division
 MOVES = ("Reshape", "Transpose", "Slice", "Concat", "Expand")
-COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 STEPS = 8  # the most ops that are followed from a depth or a quotient
 MARGIN = 0.05  # of the bounds' span, so that a clipped value stays clear of every threshold
 

@@ -12,6 +12,7 @@ from typing import Any
 import onnx_ir as ir
 
 from edgeexport.graph import operand, optional, shape, size
+from edgeexport.ops import TABLE, Kind
 from edgeexport.rewrite.broadcasts import BROADCASTING
 from edgeexport.rewrite.draft import Draft
 from edgeexport.rewrite.evaluate import reads
@@ -20,23 +21,8 @@ from edgeexport.rewrite.match import axis_of, integers, pad_amounts, reduced_axe
 from edgeexport.rewrite.rule import Decline, Replacement, rule
 
 POINTWISE = (
-    *(
-        "Cast",
-        "Not",
-        "Neg",
-        "Abs",
-        "Sign",
-        "Floor",
-        "Ceil",
-        "Round",
-        "Sqrt",
-        "Reciprocal",
-        "Exp",
-        "Log",
-        "Erf",
-    ),
-    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sigmoid", "Tanh", "Relu", "Clip", "Gelu", "HardSwish"),
-    *("HardSigmoid", "LeakyRelu", "Elu", "Selu", "Celu", "Mish", "Softplus", "Softsign"),
+    *("Cast", "Not", "Relu", "Clip"),
+    *(name for name, op in TABLE.items() if op.kind is Kind.TABLE and name not in BROADCASTING),
 )
 
 Lowering = Callable[[ir.Node, Draft], ir.Value | None]

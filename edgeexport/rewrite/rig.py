@@ -1,57 +1,14 @@
 """Rig hoisting: what depends only on inputs that rarely change leaves the graph of a frame."""
 
-from collections.abc import Callable, Collection, Iterable
-
-import onnx_ir as ir
-
 from edgeexport.data.dataset import fixed_rig
 from edgeexport.errors import UserError, suggest
-from edgeexport.graph import HOST, RIG, is_constant, shape
+from edgeexport.graph import HOST, RIG, leaving, shape
 from edgeexport.npu.latency import node_ms
-from edgeexport.rewrite.draft import RANDOM, REPEATS
 from edgeexport.rewrite.engine import Engine
-from edgeexport.rewrite.evaluate import reads
 from edgeexport.rewrite.trace import Trace
+from edgeexport.rewrite.walks import functions_of
 
 REASON = "it depends only on the rig"
-
-
-def functions_of(
-    graph: ir.Graph, inputs: Collection[ir.Value], admits: Callable[[ir.Node], bool] = lambda node: True
-) -> list[ir.Node]:
-    """The nodes that need nothing but these inputs and constants. Repeats at the far end are left out.
-
-    Those would only make larger what is stored or handed to the NPU.
-    """
-    known, found = set(inputs), []
-    for node in graph:
-        if (
-            node.op_type not in RANDOM
-            and admits(node)
-            and all(x in known or is_constant(x) for x in reads(node))
-        ):
-            found.append(node)
-            known.update(node.outputs)
-    kept: dict[ir.Node, None] = {}
-    trailing: set[ir.Node] = set()
-    for node in found:
-        if node.op_type in REPEATS or (node.op_type == "Reshape" and trailing & {*node.predecessors()}):
-            trailing.add(node)
-    for node in reversed(found):
-        if node not in trailing or any(reader in kept for reader in node.successors()):
-            kept[node] = None
-    return list(reversed(kept))
-
-
-def leaving(nodes: Iterable[ir.Node]) -> list[ir.Value]:
-    """The results of these nodes that something else needs."""
-    inside = dict.fromkeys(nodes)
-    return [
-        value
-        for node in inside
-        for value in node.outputs
-        if value.is_graph_output() or any(reader not in inside for reader in value.consumers())
-    ]
 
 
 def fix_inputs(engine: Engine) -> None:

@@ -5,7 +5,15 @@ import onnx_ir as ir
 from edgeexport.graph import constant, operand, shape, size, sole_consumer
 from edgeexport.rewrite.draft import Draft
 from edgeexport.rewrite.layout import Layout, inverse, permutation, view_source
-from edgeexport.rewrite.match import attribute, axis_of, integers, made_by, made_for_one, slice_ranges
+from edgeexport.rewrite.match import (
+    attribute,
+    axis_of,
+    integers,
+    is_undilated,
+    made_by,
+    made_for_one,
+    slice_ranges,
+)
 from edgeexport.rewrite.rule import Replacement, Stage, rule
 
 LONGEST_CHAIN = 8
@@ -117,7 +125,7 @@ def drop_idle_window(node: ir.Node, b: Draft) -> Replacement:
 @rule("an average over a window that covers the map = the global average", "AveragePool", stage=Stage.CLEAN)
 def pool_whole_map(node: ir.Node, b: Draft) -> Replacement:
     x, window = operand(node, 0), attribute(node, "kernel_shape")
-    plain = not any(attribute(node, "pads", ())) and set(attribute(node, "dilations", [1])) == {1}
+    plain = not any(attribute(node, "pads", ())) and is_undilated(node)
     covers = all(length >= dim for length, dim in zip(window, shape(x)[2:], strict=True))
     single = set(shape(node.outputs[0])[2:]) == {1} and attribute(node, "auto_pad", "NOTSET") == "NOTSET"
     return b.GlobalAveragePool(x) if plain and covers and single else None

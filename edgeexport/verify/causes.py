@@ -13,7 +13,7 @@ from torch import Tensor
 
 from edgeexport.encoding import Encoding
 from edgeexport.graph import is_constant, origin
-from edgeexport.npu.program import Program
+from edgeexport.npu.program import Program, is_matrix
 from edgeexport.verify.trace import Observed
 
 Reason = Literal["weights", "clipping", "outlier channel", "too few bits"]
@@ -60,7 +60,7 @@ def explain(op: LocalOp, seen: dict[str, Observed], twin: ir.Node | None, progra
     rest = total - sum(part[0] for part in parts)
     if weights is not None and all(rest > part[0] for part in parts):
         detail = f"rounding its constants to {weights.bits} bits gives most of its error"
-        widen = "weight_bits" if op.node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul") else "bits"
+        widen = "weight_bits" if is_matrix(op.node) else "bits"
         return Cause("weights", str(op.result.name), detail, _widen(op.node, weights, widen))
     if not parts:
         return Cause(

@@ -17,9 +17,7 @@ from edgeexport.verify.judge import Judge
 from edgeexport.verify.task import Task
 
 PER_FRAME = 500  # the limit of nuScenes' detection benchmark
-RANGES = np.array(
-    [50, 50, 50, 50, 50, 30, 40, 40, 40, 30]
-)  # metres within which it scores each of BOX_CLASSES
+RANGES = np.array([50, 50, 50, 50, 50, 30, 40, 40, 40, 30])  # metres within which each class is scored
 CYCLES = [BOX_CLASSES.index(name) for name in ("bicycle", "motorcycle")]
 IGNORED = 0.1  # of recall and of precision
 USUAL_LIDAR = planar_pose(0, 0, -np.pi / 2)  # x right and y forward, for samples that are only arrays

@@ -29,9 +29,8 @@ def detection_features(
     fixed, fixed_places = (x.detach() for x in head.read(anchor))
     # Fisher's metric: KL is half the sum of dp**2 / p, and a sigmoid's two outcomes add up to p (1 - p).
     variance = fixed if head.softmax else fixed * (1 - fixed)
-    floor = (
-        1e-12 if head.spec.kind == "class_logits" else 1e-2
-    )  # the noise on a score does not shrink with it
+    # The noise on a score does not shrink with it.
+    floor = 1e-12 if head.spec.kind == "class_logits" else 1e-2
     classes = probabilities / (variance.clamp(min=floor) * CLASS_TOLERANCE).sqrt()
 
     threshold = torch.logit(torch.tensor(head.confidence), 1e-6)

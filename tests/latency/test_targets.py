@@ -5,7 +5,7 @@ from benchmarks.networks.net import Net
 from edgeexport.errors import UserError
 from edgeexport.graph import GRID, HOST
 from edgeexport.npu.placement import place
-from edgeexport.npu.presets import PRESETS, grid_nodes, preset_widths
+from edgeexport.npu.presets import PRESETS, preset_widths
 from edgeexport.npu.program import following_activation
 from edgeexport.npu.target import MARKS, Signature, builtin_targets, load_target
 from edgeexport.ops import TABLE, operands
@@ -131,9 +131,9 @@ def sampling(net, x):
 def test_grid16_widens_the_grid_back_to_the_nearest_matrix_op():
     graph = graph_of(sampling, 1, 3, 8, 8)
     _, _, conv, tanh, transpose, sampler, _ = graph
-    assert grid_nodes(graph) == {conv, tanh, transpose}
     widths = preset_widths(graph, J6M, "grid16")
-    assert {value.producer() for value, bits in widths.stored.items() if bits == 16} == grid_nodes(graph)
+    wide = {value.producer() for value, bits in widths.stored.items() if bits == 16}
+    assert wide == {conv, tanh, transpose}
     assert [widths.read[edge] for edge in ((conv, 0), (sampler, 0), (sampler, 1))] == [8, 8, 16]
 
 
