@@ -8,9 +8,9 @@ class UserError(Exception):
     """Bad input. The message names the object, what was expected, what was found and the remedy."""
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
+def suggest(word: str, known: Iterable[str], likeness: float = 0) -> str:
     """A sentence that proposes the nearest of `known`, with a leading space; empty if there is none."""
-    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0)
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=likeness)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 

@@ -1,8 +1,10 @@
 """From a traced PyTorch program to a verified ONNX graph."""
 
+import contextlib
 import re
+import sys
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -62,6 +64,29 @@ def blame(error: BaseException) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_user_code(frame.filename)]
     where = "".join(f"{Path(frame.filename).name}:{frame.lineno} `{frame.line}`: " for frame in frames[-1:])
     return where + first_line(error)
+
+
+@contextlib.contextmanager
+def users_code(failure: str, remedy: str) -> Iterator[None]:
+    """What the user's code prints stays out of our results, and however it fails is bad input."""
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    except (UserError, MemoryError):
+        raise
+    except SystemExit as error:
+        raise UserError(
+            f"{failure} it ends the program, as a script that parses its own arguments does. Move that code "
+            'under `if __name__ == "__main__":`.'
+        ) from error
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError):
+            remedy = f"Install it for {sys.executable}, or put the folder that holds it on PYTHONPATH."
+        elif "CUDA" in str(error) or "NVIDIA" in str(error) or "same device" in str(error):
+            remedy = "Models are captured on the CPU: leave out .cuda(), and load with map_location='cpu'."
+        elif "can't allocate memory" in str(error):
+            raise MemoryError from error
+        raise UserError(f"{failure} {blame(error)} {remedy}") from error
 
 
 def to_tensor(array: np.ndarray) -> torch.Tensor:

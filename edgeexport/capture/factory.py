@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -10,34 +11,34 @@ from typing import Any
 
 from torch import nn
 
-from edgeexport.capture.export import blame
+from edgeexport.capture.export import users_code
 from edgeexport.errors import UserError, suggest
 
 
 def make_module(reference: str, /, *args: Any, **kwargs: Any) -> nn.Module:
-    """Call the function, which must return a module."""
+    """Call the function, which must return a module. A module that is built already stands for itself."""
     function = find_function(reference)
-    try:
+    if isinstance(function, nn.Module) and not args and not kwargs:
+        return function
+    remedy = "A factory's arguments go under `args`, as in --set args.NAME=VALUE."
+    with users_code(f"{reference} fails:", remedy):
         result = function(*args, **kwargs)
-    except Exception as error:  # the user's code may raise anything
-        raise UserError(
-            f"{reference} fails: {blame(error)} A factory's arguments go under `args`."
-        ) from error
     if not isinstance(result, nn.Module):
-        raise UserError(f"{reference} must return a torch.nn.Module, but returned a {type(result).__name__}.")
+        raise UserError(
+            f"{reference} must return a torch.nn.Module, but returned a {type(result).__name__}. "
+            "Name a function that returns the model alone."
+        )
     return result
 
 
 def find_function(reference: str) -> Callable[..., object]:
     location, _, name = reference.rpartition(":")
-    if not location:
+    if not location or location.endswith(":"):
         raise UserError(f"Expected file.py:function or package.module:function, found '{reference}'.")
     if location.endswith(".py") and not Path(location).is_file():
-        raise UserError(f"The file {location} does not exist.")
-    try:
+        raise UserError(f"The file {location} does not exist. Check the path and the working directory.")
+    with users_code(f"Cannot import {location}:", "Mend it, so that Python can import it."):
         module = _run_file(Path(location)) if location.endswith(".py") else importlib.import_module(location)
-    except Exception as error:  # the user's code may raise anything
-        raise UserError(f"Cannot import {location}: {blame(error)}") from error
     functions = {key: value for key, value in vars(module).items() if callable(value)}
     function = getattr(module, name, None)
     if not callable(function):
@@ -46,10 +47,17 @@ def find_function(reference: str) -> Callable[..., object]:
 
 
 def _run_file(path: Path) -> ModuleType:
-    """Import a file as `python file.py` would see it: its neighbours can be imported, now or in `forward`."""
+    """Import a file so that it finds its neighbours and the package around it, now or in `forward`."""
     path = path.resolve()
-    if str(path.parent) not in sys.path:
-        sys.path.insert(0, str(path.parent))
+    is_relative = re.search(rb"^\s*from \.", path.read_bytes(), re.MULTILINE) is not None
+    root = path.parent.parent if is_relative else path.parent
+    while (root / "__init__.py").is_file() and root != root.parent:
+        root = root.parent
+    for folder in (root, path.parent):
+        if str(folder) not in sys.path:
+            sys.path.insert(0, str(folder))
+    if is_relative:
+        return importlib.import_module(".".join(path.relative_to(root).with_suffix("").parts))
     taken = path.stem in sys.modules and getattr(sys.modules[path.stem], "__file__", None) != str(path)
     name = f"edgeexport_user_{path.stem}" if taken else path.stem
     spec = importlib.util.spec_from_file_location(name, path)

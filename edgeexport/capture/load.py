@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
+from edgeexport import footprint
 from edgeexport.capture.onnx_file import OnnxSource
 from edgeexport.capture.source import GraphRunner, Source, difference
 from edgeexport.errors import UserError
@@ -44,6 +45,8 @@ def _open_module(recipe: Recipe, module: "nn.Module | None") -> Source:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(recipe.seed)
             module = make_module(recipe.model, **recipe.args)
+        if recipe.weights is None and not recipe.seeded:
+            note("No --weights given: the model keeps the weights that its factory gives it.")
     if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         module = module.module
     if isinstance(module, torch.jit.ScriptModule):
@@ -56,9 +59,16 @@ def _open_module(recipe: Recipe, module: "nn.Module | None") -> Source:
     return ModuleSource(model, recipe.outputs, recipe.swaps, recipe.swap_args)
 
 
-def capture(source: Source, example: Arrays, probes: Sequence[Arrays] = ()) -> ir.Model:
-    """The source's static graph, which must give the source's own outputs on `probes`."""
+def capture(
+    source: Source, example: Arrays, probes: Sequence[Arrays] = (), recipe: Recipe | None = None
+) -> ir.Model:
+    """The source's static graph, which must give the source's own outputs on `probes`.
+
+    With the `recipe` that it will be calibrated under, a graph that memory cannot hold is refused.
+    """
     model = source.capture(example)
+    if recipe is not None:
+        footprint.of_graph(model.graph, recipe.rig).require_room(calibrates=recipe.device == "cpu")
     _check_inputs_are_used(model.graph)
     if source.needs_verifying and probes:
         run = GraphRunner(model, "the captured graph")

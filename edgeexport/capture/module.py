@@ -1,9 +1,11 @@
 """A live PyTorch module as a source."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import inspect
+import io
 import types
 import typing
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -13,14 +15,17 @@ import torch
 from torch import Tensor, nn
 
 from edgeexport.capture.assertions import AssertionReplay
-from edgeexport.capture.export import SWAP_REMEDY, blame, to_onnx, to_tensor
+from edgeexport.capture.dry_run import result_sizes
+from edgeexport.capture.export import SWAP_REMEDY, blame, to_onnx, to_tensor, users_code
 from edgeexport.capture.memory import Memory, find_memory, verify_memory
 from edgeexport.capture.source import MEMORY, NEXT, difference, select_outputs
 from edgeexport.capture.swaps import apply_swaps
 from edgeexport.data.inputs import Port, describe
 from edgeexport.errors import UserError
+from edgeexport.footprint import Footprint
 from edgeexport.graph import Arrays
 from edgeexport.progress import note, quiet
+from edgeexport.recipe import InputSpec
 
 _COPIED = (nn.Module, dict, list, tuple, set, types.MethodType, functools.partial)
 
@@ -37,7 +42,8 @@ class ModuleSource:
         swap_args: Mapping[str, Mapping[str, object]] | None = None,
     ) -> None:
         """`model` becomes ours: pass a `private_copy` of a module that somebody else holds."""
-        self._model = model.eval()
+        model.eval()  # which returns None where `train` is overridden carelessly
+        self._model = model
         self._wanted = outputs
         self._swaps, self._swap_args = swaps or {}, swap_args or {}
         self._memory: Memory | None = None
@@ -46,6 +52,13 @@ class ModuleSource:
 
     def run(self, feeds: Arrays) -> Arrays:
         return self._call(self._model, feeds).evaluate(feeds)
+
+    def footprint(self, inputs: Mapping[str, InputSpec]) -> Footprint:
+        sizes = result_sizes(_Call(self._model, list(inputs), (), None), inputs.values())
+        # A swap or a choice of outputs may take tensors out of the graph, though not out of the model's run.
+        kept = 0 if self._swaps or self._wanted else sum(sizes)
+        shapes = {name: spec.shape or () for name, spec in inputs.items()}
+        return Footprint(shapes, largest=max(sizes, default=0), kept=kept)
 
     def expose_memory(self, example: Arrays) -> Arrays:
         if not self._searched:
@@ -74,7 +87,7 @@ class ModuleSource:
                     raise UserError(f"{swap} changes the model: {change}. A stand-in must compute the same.")
                 note(f"Verified {swap}.")
         try:
-            with quiet(), torch.no_grad():
+            with quiet(), contextlib.redirect_stdout(io.StringIO()), torch.no_grad():
                 program = torch.export.export(call, tuple(map(to_tensor, example.values())), strict=False)
         except Exception as error:  # the model's code may raise anything
             raise UserError(f"Cannot capture the model as a static graph. {_explain(error)}") from error
@@ -117,7 +130,10 @@ class _Call(nn.Module):
             result = self.wrapped(*positional, **arguments)
         found = list(_flatten(result, ""))
         if not found:
-            raise UserError(f"The model must return tensors, but returned a {type(result).__name__}.")
+            raise UserError(
+                f"The model returned a {type(result).__name__} without tensors. Wrap it in a module that "
+                "returns tensors, alone or in dicts, lists, tuples or dataclasses."
+            )
         names = [output_name(path, self.inputs) for path, _ in found]
         return {name: found[index][1] for name, index in select_outputs(names, self.wanted).items()}
 
@@ -125,17 +141,16 @@ class _Call(nn.Module):
         return tuple(self.named(tensors).values())
 
     def evaluate(self, feeds: Arrays) -> Arrays:
-        try:
-            with torch.no_grad():
-                results = self.named([to_tensor(array) for array in feeds.values()])
-        except UserError:
-            raise
-        except Exception as error:  # the model's code may raise anything
-            given = ", ".join(f"'{name}' {describe(array)}" for name, array in feeds.items())
-            raise UserError(
-                f"The model fails on the input {given}. {blame(error)} Check --shape and the data. Each "
-                "input is one tensor: if `forward` wants lists or dicts, wrap it to build them."
-            ) from error
+        given = ", ".join(f"'{name}' {describe(array)}" for name, array in feeds.items())
+        remedy = (
+            "Check --shape, which includes the batch axis, and the data. Each input is one tensor: if "
+            "`forward` wants lists or dicts, wrap it to build them."
+        )
+        with users_code(f"The model fails on the input {given}.", remedy), torch.no_grad():
+            results = self.named([to_tensor(array) for array in feeds.values()])
+        for name, tensor in results.items():
+            if tensor.dtype == torch.bfloat16 or tensor.is_complex():
+                raise UserError(f"Output '{name}' is {tensor.dtype}. Return real numbers, in float32.")
         return {name: tensor.detach().numpy().copy() for name, tensor in results.items()}
 
 
@@ -179,6 +194,11 @@ def private_copy(model: nn.Module, own_weights: bool = False) -> nn.Module:
     for module in model.modules():
         for value in (*vars(module).values(), *module.buffers(False), *module.parameters(False)):
             if isinstance(value, Tensor):
+                if nn.parameter.is_lazy(value) or value.is_meta:
+                    raise UserError(
+                        f"The weights of a {type(module).__name__} hold no values yet. Build the model on "
+                        "the CPU, and call it once if it has lazy layers."
+                    )
                 data = value.detach().cpu()
                 data = data.float() if data.is_floating_point() else data
                 is_parameter = isinstance(value, nn.Parameter)

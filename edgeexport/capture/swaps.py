@@ -21,7 +21,9 @@ def apply_swaps(
         for path, module in modules.items():
             matches = fnmatchcase(path, pattern) or type(module).__name__ == pattern
             if matches and not any(path.startswith(f"{outer}.") for outer in swapped):
-                model.set_submodule(path, make_module(function, module, **arguments.get(pattern, {})).eval())
+                stand_in = make_module(function, module, **arguments.get(pattern, {}))
+                stand_in.eval()
+                model.set_submodule(path, stand_in)
                 swapped.append(path)
         if not swapped:
             known = [*modules, *(type(module).__name__ for module in modules.values())]

@@ -3,8 +3,11 @@
 import argparse
 import pickle
 import re
+import zipfile
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -12,10 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from edgeexport.errors import UserError, first_line, suggest
+from edgeexport.progress import note, quiet
 
 HUB = "hf://"
 WRAPPERS = ("state_dict", "model", "model_state_dict", "module", "net")
-PREFIXES = ("module.", "_orig_mod.", "model.")  # of DataParallel, torch.compile and Lightning
 # Plain data that training frameworks save beside the weights. Rebuilding it runs nothing.
 _NUMPY_BUILDERS: list = [np.zeros(1).__reduce__()[0], np.float64(0).__reduce__()[0]]
 METADATA_TYPES: list = [
@@ -24,12 +27,24 @@ METADATA_TYPES: list = [
     np.dtype,
     *_NUMPY_BUILDERS,
     *((builder, f"numpy.core.multiarray.{builder.__name__}") for builder in _NUMPY_BUILDERS),  # NumPy 1
-    *(type(np.dtype(code)) for code in "?bBhilqefd"),
+    *(type(np.dtype(code)) for code in "?bBhHiIlLqQefdSU"),
 ]
+# The logs and settings of training frameworks. They are skipped: none of these is imported or called.
+SKIPPED = re.compile(
+    r"(mmengine|mmcv|omegaconf|yacs|easydict|(pytorch_)?lightning|datetime|typing)\..*"
+    r"|pathlib\..*(Posix|Windows)Path|collections\.defaultdict|builtins\.(dict|list|int|long)"
+)
+
+
+class _Skipped:
+    def __new__(cls, *_: object) -> Any:
+        return OrderedDict()  # which PyTorch's safe unpickler will fill with items and attributes
 
 
 def load_weights(model: nn.Module, location: str) -> None:
     """Fill every parameter and buffer of `model` from a file or from `hf://owner/name[/file][@revision]`."""
+    if "://" in location and not location.startswith(HUB):
+        raise UserError(f"Weights: expected a file or {HUB}owner/name, found {location}. Download it first.")
     path = _download(location) if location.startswith(HUB) else Path(location)
     state = _without_prefixes(_unwrapped(_read(path), location), list(model.state_dict()))
     try:
@@ -83,7 +98,7 @@ def _read(path: Path) -> object:
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
-        with torch.serialization.safe_globals(METADATA_TYPES):
+        with quiet(), torch.serialization.safe_globals([*METADATA_TYPES, *_skipped_in(path)]):
             return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged file fails in many ways
         pickled = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.PickleError) else None
@@ -94,16 +109,43 @@ def _read(path: Path) -> object:
             ) from error
         raise UserError(
             f"Cannot read the weights file {path}: expected safetensors or a PyTorch state dict, "
-            "found a damaged file or another format. Download or save it again."
+            f"found {_other_format(path)}"
         ) from error
+
+
+def _skipped_in(path: Path) -> list:
+    try:
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    except ValueError:  # the format before PyTorch 1.6
+        return []
+    skipped = [name for name in names if SKIPPED.fullmatch(name)]
+    if any(name.startswith("mmengine.") for name in skipped):
+        skipped.append("builtins.getattr")  # its loss history refers to its own methods
+    return [(_Skipped, name) for name in skipped]
+
+
+def _other_format(path: Path) -> str:
+    with path.open("rb") as file:
+        if file.read(23) == b"version https://git-lfs":
+            return "a Git LFS pointer. Fetch the file with `git lfs pull`."
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if any(name.endswith("constants.pkl") for name in archive.namelist()):
+                return "TorchScript. Save torch.jit.load(FILE).state_dict() with torch.save."
+    return "a damaged file or another format. Download it again, or save it with torch.save's defaults."
 
 
 def _unwrapped(content: object, location: str) -> dict[str, Tensor]:
     if not isinstance(content, Mapping):
         raise UserError(f"The weights {location}: expected a state dict, found a {type(content).__name__}.")
-    for key in WRAPPERS:
-        if isinstance(content.get(key), Mapping):
-            return _unwrapped(content[key], location)
+    nested = [
+        key for key, x in content.items() if isinstance(x, Mapping) and any(map(torch.is_tensor, x.values()))
+    ]
+    known = [key for key in WRAPPERS if isinstance(content.get(key), Mapping)]
+    for key in known or (nested if len(nested) == 1 else ()):
+        if others := [str(other) for other in nested if other != key]:
+            note(f"The weights are those under '{key}', and not those under {_some(others)}.")
+        return _unwrapped(content[key], location)
     tensors = {str(key): value for key, value in content.items() if isinstance(value, Tensor)}
     if not tensors:
         raise UserError(
@@ -114,7 +156,11 @@ def _unwrapped(content: object, location: str) -> dict[str, Tensor]:
 
 
 def _without_prefixes(state: dict[str, Tensor], wanted: Sequence[str]) -> dict[str, Tensor]:
-    for prefix in PREFIXES:
-        if all(key.startswith(prefix) for key in state) and not all(key.startswith(prefix) for key in wanted):
-            return _without_prefixes({key.removeprefix(prefix): x for key, x in state.items()}, wanted)
-    return state
+    """DataParallel, torch.compile and training wrappers put their own names before every key."""
+    shorter = state
+    while shorter.keys().isdisjoint(wanted):
+        heads = {key.partition(".")[0] for key in shorter}
+        if len(heads) > 1 or not all("." in key for key in shorter):
+            return state
+        shorter = {key.partition(".")[2]: x for key, x in shorter.items()}
+    return shorter

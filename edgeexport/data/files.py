@@ -21,7 +21,10 @@ def find_records(path: Path) -> list[Record]:
     """The samples of a folder, a nuScenes root, a COCO label file or a single file, in natural order."""
     if not path.exists():
         neighbours = (entry.name for entry in path.parent.glob("*") if entry.suffix == path.suffix)
-        raise UserError(f"The data path {path} does not exist.{suggest(path.name, neighbours)}")
+        nearest = "" if "*" in path.name else suggest(path.name, neighbours, 0.7)
+        raise UserError(
+            f"The data path {path} does not exist.{nearest or ' Give the folder that holds the samples.'}"
+        )
     if tables := nuscenes.find_tables(path):
         return nuscenes.read_records(tables)
     folder = path if path.is_dir() else path.parent
@@ -86,7 +89,8 @@ def read_arrays(path: Path) -> np.ndarray | dict[str, np.ndarray]:
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         reason = "It is damaged, or holds Python objects." if "pickle" in str(error) else first_line(error)
         raise UserError(
-            f"Cannot read the arrays in {path}: {reason} Save plain arrays with numpy.save or numpy.savez."
+            f"Cannot read the arrays in {path}: {reason} Save plain arrays with numpy.save or numpy.savez, "
+            "and wrap a model that takes lists or dicts in a module that builds them from tensors."
         ) from None
 
 

@@ -30,17 +30,21 @@ LETTERBOX_GREY = (114, 114, 114)
 FILTERS = {"bottom": Image.Resampling.BICUBIC, "pad": Image.Resampling.BOX}
 
 
-def open_image(path: Path) -> Image.Image:
+def as_shown(stored: Image.Image) -> Image.Image:
     """The picture as a viewer shows it: upright, in 8-bit RGB. An alpha channel is dropped."""
+    image = ImageOps.exif_transpose(stored)
+    # Pillow's own conversion would clip these modes at 255.
+    if image.mode.startswith("I"):
+        image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
+    elif image.mode == "F" and np.asarray(image).max() <= 1:
+        image = image.point(lambda level: level * 255 + 0.5)
+    return (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")
+
+
+def open_image(path: Path) -> Image.Image:
     try:
         with Image.open(path) as stored:
-            image = ImageOps.exif_transpose(stored)
-            # Pillow's own conversion would clip these modes at 255.
-            if image.mode.startswith("I"):
-                image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
-            elif image.mode == "F" and np.asarray(image).max() <= 1:
-                image = image.point(lambda level: level * 255 + 0.5)
-            return (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")
+            return as_shown(stored)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise UserError(f"Cannot read the image {path}: {first_line(error)} Replace or remove it.") from None
 

@@ -55,11 +55,13 @@ def by_input(raw: Raw, names: Sequence[str], what: str) -> dict[str, np.ndarray 
         if len(names) != 1:
             raise UserError(
                 f"{what} holds one array or picture, but the model takes {', '.join(names)}. "
-                "Give .npz files with a key for each input."
+                "Give .npz files with a key for each input. If one of them is a list or a dict, wrap the "
+                "model in a module that takes tensors and builds it."
             )
         return {names[0]: raw}
-    if len(names) == len(raw) == 1:
-        return {names[0]: next(iter(raw.values()))}
+    unlabelled = [x for x in raw.values() if len(raw) == 1 or np.ndim(x) >= 3]
+    if len(names) == len(unlabelled) == 1 and names[0] not in raw:
+        return {names[0]: unlabelled[0]}
     for name in names:
         if name not in raw:
             raise UserError(
@@ -124,6 +126,8 @@ def settle_input(
         if spec.image is None:
             scaled = f", mean {list(image.mean)}, std {list(image.std)}" if dtype != "uint8" else ""
             inferred.append(f"pictures as {image.color}, {image.resize}{scaled} (see inputs.{name}.image)")
+    elif array is not None and array.dtype == np.uint8 and dtype != "uint8":
+        inferred.append(f"its uint8 values are fed as they are (set inputs.{name}.image to normalize them)")
     if inferred:
         note(f"Inferred input '{name}': {'; '.join(inferred)}.")
     return InputSpec(shape=shape, dtype=dtype, image=image, optional=spec.optional)
@@ -172,7 +176,7 @@ def _settle_image(name: str, spec: ImageSpec, shape: tuple[int, ...], dtype: str
     if axis is None:
         raise UserError(
             f"Input '{name}' of shape {list(shape)} cannot take pictures, which need an axis of 1 or 3 "
-            "colours. Give its data as .npy or .npz files, with --calib or --data."
+            "colours. Give the whole shape, as in --shape 1,3,480,640, or give data as .npy or .npz files."
         )
     colours = shape[axis]
     if colours == 1:

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,28 @@ from PIL.Image import Image
 from edgeexport.data.dataset import spread
 from edgeexport.data.files import read_file, write_arrays
 from edgeexport.data.frame import Frame
+from edgeexport.data.images import as_shown
 from edgeexport.data.sample import Record
 from edgeexport.errors import UserError
+
+
+def unbatched(samples: Iterable[Any], names: Sequence[str], batch: int) -> Iterable[Any]:
+    """A DataLoader's batches as single samples, or its full batches if the model takes that `batch`."""
+    size = getattr(samples, "batch_size", None)
+    if not isinstance(size, int) or size == 1:
+        return samples
+
+    def parts() -> Iterator[Any]:
+        for index, sample in enumerate(samples):
+            arrays = _as_arrays(sample, names, f"Batch {index}")
+            count = len(max(arrays.values(), key=np.size))
+            step = size if batch == size else 1
+            for start in range(0, count - step + 1, step):
+                yield {
+                    k: x[start : start + step] if x.shape[:1] == (count,) else x for k, x in arrays.items()
+                }
+
+    return parts()
 
 
 def spool(
@@ -28,12 +48,10 @@ def spool(
     A list yields `limit` samples from all along it; any other iterable, which may be endless, its first.
     So does a list of `consecutive` frames. An item that is a list of dicts is a sequence, and gets a folder.
     """
-    if isinstance(samples, Mapping | Image):
+    if isinstance(samples, Mapping | Image) or _is_one_picture(samples):
         samples = [samples]
     if not isinstance(samples, Iterable) and not hasattr(samples, "__getitem__"):
-        raise UserError(
-            f"samples: expected a path or an iterable of samples, found {type(samples).__name__}."
-        )
+        raise UserError(f"samples: expected a path or a list of samples, found {type(samples).__name__}.")
     numbered: Iterable[tuple[int, Any]] = itertools.islice(enumerate(samples), limit)
     if isinstance(samples, Sequence) and limit is not None and not consecutive:
         numbered = ((index, samples[index]) for index in spread(range(len(samples)), limit))
@@ -44,6 +62,12 @@ def spool(
             write_arrays(folder / f"sample_{index}.npz", _as_arrays(sample, names, f"Sample {index}"))
     if not folder.is_dir():
         raise UserError("samples: expected at least one sample, found none. Has the iterator been used up?")
+
+
+def _is_one_picture(samples: Any) -> bool:
+    """Any other array is a stack of samples."""
+    shape = tuple(getattr(samples, "shape", ()))
+    return len(shape) == 3 and (shape[0] == 3 or (shape[-1] == 3 and "uint8" in str(samples.dtype)))
 
 
 def as_record(sample: Any, names: Sequence[str], what: str) -> Record:
@@ -72,7 +96,7 @@ def _as_arrays(sample: Any, names: Sequence[str], what: str) -> dict[str, np.nda
 
 def _as_array(value: Any) -> np.ndarray | None:
     if isinstance(value, Image):
-        return np.asarray(value.convert("RGB"))
+        return np.asarray(as_shown(value))
     if hasattr(value, "detach"):  # a torch tensor; NumPy has no bfloat16
         value = value.detach().cpu()
         return (value.float() if "bfloat" in str(value.dtype) else value).numpy()

@@ -71,7 +71,7 @@ def _as_stored(name: str, program: Program, target: Target, max_latency: float |
 
 def _example(job: Job, samples: Data | None) -> Arrays:
     """Inputs to trace with. Data is needed only to tell shapes that nothing else gives."""
-    recipe = job.recipe
+    recipe, job.calibrates = job.recipe, False
     settled = recipe.inputs and all(spec.shape is not None for spec in recipe.inputs.values())
     if samples is None and is_driving(recipe.inputs):  # random matrices are no rig that a model could accept
         first = drive.records(1, 1, recipe.seed)[0]

@@ -158,7 +158,7 @@ def capture_job(
         notes.append(BUILTIN_NOTE.format(builtin_name(recipe)))
     note(f"Capturing {job.name} ...")
     # A second sample shows what the trace has frozen of the first.
-    model = capture(job.source, feeds[0], probes=feeds[:2])
+    model = capture(job.source, feeds[0], probes=feeds[:2], recipe=recipe)
     if is_quantized(model):
         raise UserError(
             f"{job.name} is quantized already. Give the float model, or price it with `benchmark`."

@@ -18,9 +18,10 @@ from edgeexport.data.dataset import Loader, settle_inputs
 from edgeexport.data.driving import is_driving
 from edgeexport.data.files import find_records
 from edgeexport.data.inputs import input_names
-from edgeexport.data.live import spool
+from edgeexport.data.live import spool, unbatched
 from edgeexport.data.sample import Record
 from edgeexport.errors import UserError, suggest
+from edgeexport.footprint import Footprint, memory_limit
 from edgeexport.npu.target import Target, load_target
 from edgeexport.processes import select_device
 from edgeexport.progress import note
@@ -35,6 +36,7 @@ Model: TypeAlias = "Location | nn.Module"
 Data: TypeAlias = Location | Iterable[Any]
 Shapes: TypeAlias = Sequence[int] | Mapping[str | int, Sequence[int]]
 
+MOST_GROWTH = 300  # from the inputs to one run of a model; smaller inputs are not worth a dry run
 BUILTIN_NOTE = "Calibrated on {}. Give your own data with --calib for a result that holds on it."
 SPARE_PHOTOS = 96  # more than calibration needs, since a quarter of them make a steadier check
 
@@ -59,6 +61,7 @@ class Job:
     target: Target
     source: Source
     is_live: bool  # the model is the caller's module, which no recipe can name
+    calibrates: bool = True
 
     def settle(self, first: Record | None) -> Loader:
         """Fix every input's shape, type and preprocessing, with the help of the first sample."""
@@ -70,12 +73,25 @@ class Job:
             del recipe.state[name]  # a bundle's recipe records what is about to be found again
             recipe.inputs.pop(name, None)
         self.recipe = recipe = settle_inputs(recipe, ports, first)
+        self._require_room()
         loader = Loader(recipe)
         example = loader.random_inputs(recipe.seed) if first is None else loader.load(first).inputs
         for name, array in self.source.expose_memory(example).items():
             recipe.inputs[name] = InputSpec(shape=array.shape, dtype=array.dtype.name)
             recipe.state[name] = NEXT + name
         return Loader(recipe)
+
+    def _batch(self, name: str) -> int:
+        declared = self.recipe.inputs.get(name, InputSpec()).shape or self.source.ports[name].shape
+        return (declared[0] if declared else None) or 1
+
+    def _require_room(self) -> None:
+        """Before any sample is made, or a module is run. The captured graph is weighed again."""
+        footprint = Footprint({name: spec.shape or () for name, spec in self.recipe.inputs.items()})
+        is_large = footprint.least_bytes(False) * MOST_GROWTH > memory_limit()
+        if is_large and (dry_run := getattr(self.source, "footprint", None)):
+            footprint = dry_run(self.recipe.inputs)
+        footprint.require_room(self.calibrates and self.recipe.device == "cpu")
 
     def calibration_data(self, data: Data | None, folder: Path, scratch: Path, most: int = 0) -> list[Record]:
         """The given data, else the recipe's, else the built-in data. Live samples are kept in `folder`.
@@ -88,6 +104,7 @@ class Job:
             calibration.data = str(data if is_drive(data) else Path(data).expanduser().resolve())
         elif data is not None:
             names = self.recipe.supplied(input_names(self.recipe, self.source.ports))
+            data = unbatched(data, names, self._batch(names[0]))
             spool(data, folder, names, limit)
             calibration.data = str(folder)
         if calibration.data is None:
@@ -132,7 +149,8 @@ def given_data(data: Data, recipe: Recipe, scratch: Path) -> list[Record]:
     """All samples of a path or an iterable, for a recipe whose inputs are settled."""
     if isinstance(data, str | os.PathLike):
         return stored_data(data)
-    spool(data, scratch / "live", recipe.supplied(recipe.inputs))
+    names = recipe.supplied(recipe.inputs)
+    spool(unbatched(data, names, (recipe.inputs[names[0]].shape or (1,))[0]), scratch / "live", names)
     return find_records(scratch / "live")
 
 
@@ -147,11 +165,12 @@ def open_job(model: Model, options: Options) -> Job:
     settings = {**(options.get("settings") or {}), **settings}
     if isinstance(model, str | os.PathLike):
         name, module, recipe = Path(model).name, None, load_recipe(model, settings)
-    elif hasattr(model, "named_modules"):
+    elif hasattr(model, "named_modules") and not isinstance(model, type):
         name, module, recipe = type(model).__name__, model, load_recipe(bundle.SOURCE, settings)
     else:
         raise UserError(
-            f"Expected a torch.nn.Module, a path or a recipe's name, found {type(model).__name__}."
+            f"Expected a torch.nn.Module, a path or a recipe's name, found {type(model).__name__}. "
+            "Build the model, load its weights, and pass it first."
         )
     select_device(recipe.device)
     target = load_target(recipe.target)
@@ -165,8 +184,8 @@ def _apply_shapes(job: Job, shapes: Shapes) -> None:
     for key, shape in (shapes if isinstance(shapes, Mapping) else {0: shapes}).items():
         if isinstance(key, int) and key >= len(names):
             raise UserError(f"--shape is given {key + 1} times, but the model takes only {', '.join(names)}.")
-        if not all(isinstance(size, int) and size > 0 for size in shape):
-            raise UserError(f"--shape: expected whole numbers above zero, found {list(shape)}.")
+        if not isinstance(shape, Sequence) or not all(isinstance(size, int) and size > 0 for size in shape):
+            raise UserError(f"--shape: expected sizes above zero, such as (1, 3, 224, 224); found {shape!r}.")
         name = names[key] if isinstance(key, int) else key
         spec = job.recipe.inputs.get(name, InputSpec())
         job.recipe.inputs[name] = spec.model_copy(update={"shape": tuple(shape)})

@@ -1,0 +1,86 @@
+"""The memory that a job needs at the least, against what this process can ever get.
+
+The estimate is a lower bound and the limit an upper one, so a job that would fit is never refused.
+"""
+
+import contextlib
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from edgeexport.errors import UserError
+from edgeexport.graph import size
+
+KEPT_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Softmax", "GridSample")
+"""Ops whose results no rule fuses away: calibration keeps them until its backward pass."""
+
+
+def memory_limit(root: Path = Path("/")) -> float:
+    """In bytes: the machine's memory or the tightest limit of our cgroups, plus swap. Known on Linux only."""
+    try:
+        sizes = dict(re.findall(r"(\w+):\s+(\d+) kB", (root / "proc/meminfo").read_text()))
+        return min([int(sizes["MemTotal"]) * 1024, *_cgroup_limits(root)]) + int(sizes["SwapTotal"]) * 1024
+    except (OSError, KeyError):
+        return math.inf
+
+
+def _cgroup_limits(root: Path) -> Iterator[int]:
+    """Of either version, up to the top: inside a container that is where its own limit shows."""
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            with contextlib.suppress(OSError, ValueError):  # no limit reads "max"
+                yield int((root / "sys/fs/cgroup" / controllers / folder / name).read_text())
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Numbers of elements."""
+
+    inputs: dict[str, Sequence[int]]  # their shapes
+    weights: int = 0
+    largest: int = 0  # of the tensors that one run computes
+    kept: int = 0  # in all results of KEPT_OPS
+
+    def least_bytes(self, calibrates: bool) -> int:
+        inputs = sum(map(math.prod, self.inputs.values()))
+        if not calibrates:
+            return 4 * (inputs + self.weights + self.largest)
+        # Weights stand as captured, as balanced and as rounded. Kept tensors may wait in 16 bits, and the
+        # largest of them comes back in 32 beside its gradient.
+        return 4 * (inputs + 3 * self.weights + 2 * self.largest) + 2 * self.kept
+
+    def require_room(self, calibrates: bool) -> None:
+        """`calibrates` says that the backward pass will run in this memory, and not on a GPU."""
+        needed, limit = self.least_bytes(calibrates), memory_limit()
+        if needed > limit:
+            shapes = ", ".join(f"'{name}' {list(shape)}" for name, shape in self.inputs.items())
+            raise UserError(
+                f"With the input {shapes}, this job needs an estimated {needed / 1e9:,.1f} GB of memory or "
+                f"more, but can get at most {limit / 1e9:,.1f} GB here. Give a smaller --shape, or use a "
+                "larger machine or container. Fewer samples do not help."
+            )
+
+
+def of_graph(graph: ir.Graph, steady: Iterable[str] = ()) -> Footprint:
+    """Of a source graph. What follows from constants and `steady` inputs alone is left out: it is folded."""
+    varying = {value for value in graph.inputs if value.name not in steady}
+    results = []
+    for node in graph:
+        if node.op_type != "Shape" and varying.intersection(node.inputs):
+            varying.update(node.outputs)
+            if node.op_type in KEPT_OPS and node.outputs[0].shape is not None:
+                results.append(size(node.outputs[0]))
+    return Footprint(
+        {str(value.name): value.shape.numpy() for value in graph.inputs if value.shape is not None},
+        sum(map(size, graph.initializers.values())),
+        max(results, default=0),
+        sum(results),
+    )
