@@ -25,8 +25,8 @@ class Progress:
 
     @classmethod
     def start(cls, zeros: Tensor) -> "Progress":
-        vectors = (zeros.clone() for _ in range(5))
-        return cls(torch.zeros(()), *vectors, history=torch.zeros(0, 4, dtype=torch.float64))  # type: ignore[misc]
+        vectors = {name: zeros.clone() for name in ("vector", "momentum", "power", "average", "best")}
+        return cls(step=torch.zeros(()), history=torch.zeros(0, 4, dtype=torch.float64), **vectors)
 
 
 @dataclass(frozen=True)

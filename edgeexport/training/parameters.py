@@ -5,6 +5,7 @@ Each entry counts in 8-bit quantization steps of what it moves, so one learning 
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -12,17 +13,28 @@ import torch
 from torch import Tensor
 
 from edgeexport.encoding import Encoding
-from edgeexport.graph import Edge
+from edgeexport.graph import Edge, clip_bounds
 from edgeexport.npu.program import Program
 from edgeexport.npu.target import Target
 from edgeexport.quantize.layers import Layer
-from edgeexport.quantize.usable import clip_bounds
 from edgeexport.verify.weights import GAIN_TOLERANCE
 
 LARGEST_GAIN_CHANGE = GAIN_TOLERANCE / 2  # of a filter, so that `check` can still tell it from a wrong scale
 WIDE_INPUT_STEP = 64  # 16-bit levels to an 8-bit step: not 256, since wide ranges have headroom
 SCALE_STEP = 0.1  # of a scale's logarithm
 LARGEST_SCALE_CHANGE = 0.69  # a factor of two, which is the room that biases and accumulators have
+
+
+class _Levels(torch.autograd.Function):
+    """Rounds and saturates, with the gradient of doing neither."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, limit: int) -> Tensor:
+        return x.round().clamp_(-limit, limit)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
 
 
 class _Filters:
@@ -41,21 +53,20 @@ class _Filters:
         self.bias_step = self.norm * (WIDE_INPUT_STEP if source.bits == 16 else 1)
         # From the middle of their steps, all weights would stand still at first and then jump at once.
         dither = np.random.default_rng(seed).uniform(-0.49, 0.49, self.weight.shape)
-        self.dither = torch.tensor(dither, dtype=torch.float32, device=device)
+        self.latent = self.weight + torch.tensor(dither, dtype=torch.float32, device=device)
 
     def levels(
         self, weight_change: Tensor, bias_change: Tensor, input_factor: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The integers of the weights and of the bias."""
-        moved = _round(weight_change.view_as(self.weight) * self.weight_step + self.dither)
-        weight = self.weight + moved
-        weight = weight + (weight.clamp(-self.limit, self.limit) - weight).detach()
+        exact = torch.add(self.latent, weight_change.view_as(self.weight), alpha=self.weight_step)
+        weight = _Levels.apply(exact, self.limit)
         # The bias takes out what new weights do to the mean result, which would otherwise rule the gradient.
         drift = Layer.response(
             (weight - self.weight).view(len(self.mean), -1, *self.mean.shape[1:]), self.mean
         )
-        bias = _round((self.bias + (bias_change * self.bias_step - drift)) / input_factor)
-        return weight.view(self.shape), bias.clamp(-(2**31), 2**31 - 1)
+        bias = (self.bias + (bias_change * self.bias_step - drift)) / input_factor
+        return weight.view(self.shape), _Levels.apply(bias, 2**31 - 1)
 
     def confine(self, weight_change: Tensor) -> None:
         change, reach = weight_change.view_as(self.weight), self.limit / self.weight_step
@@ -166,8 +177,3 @@ def free_scales(
     narrow = [encoding for encoding in encodings if encoding.bits == 8 and encoding not in bound]
     held_wide = {float(x.scale) * 256 for x in bound if x is not None and x.bits == 16 and x.axis is None}
     return [encoding for encoding in narrow if float(encoding.scale) not in held_wide]
-
-
-def _round(x: Tensor) -> Tensor:
-    """Rounds, with the gradient of not rounding."""
-    return x.detach().round() + (x - x.detach())

@@ -91,14 +91,14 @@ class Trainer:
     def train(self, file: Path, data: str) -> Trained:
         """Resumes from `file` if that is of this very run. `data` names the samples."""
         recipe, settings = self._recipe, self._settings
-        what = (self._quantized.program.digest(), settings, recipe.accuracy, recipe.seed, data)
-        run = hashlib.sha256(repr(what).encode()).hexdigest()
-        processes.require_same(run, "their calibrated model or their samples")
-        checkpoint = Checkpoint(file, run)
-        if (progress := checkpoint.load(recipe.device)) is None:
-            progress = Progress.start(self._parameters.zeros())
-            self._validate(progress)
-        else:
+        progress = Progress.start(self._parameters.zeros())
+        self._validate(progress)
+        first_loss = f"{float(progress.history[0, 1]):.4g}"  # changes with the labels and the loss's code
+        what = (self._quantized.program.digest(), settings, recipe.accuracy, recipe.seed, data, first_loss)
+        checkpoint = Checkpoint(file, hashlib.sha256(repr(what).encode()).hexdigest())
+        processes.require_same(checkpoint.run, "their calibrated model or their samples")
+        if (earlier := checkpoint.load(recipe.device)) is not None:
+            progress = earlier
             note(f"Resuming after step {int(progress.step)} from {file}.")
         optimizer = torch.optim.Adam([progress.vector], eps=1e-15)
         state = {"step": progress.step, "exp_avg": progress.momentum, "exp_avg_sq": progress.power}
@@ -122,32 +122,40 @@ class Trainer:
                 saved = time.monotonic()
         return self._result(progress)
 
+    @torch.enable_grad()
     def _gradient(self, vector: torch.Tensor, step: int) -> torch.Tensor:
         """The mean over the step's samples, summed in their order however many processes share them."""
         samples, batch = self._training.samples, self._settings.batch
+        leaf = vector.detach().requires_grad_()
+        constants, scales = self._parameters.realize(leaf)
+        realized = [*constants.values(), *scales.values()]
 
-        def of_sample(position: int) -> np.ndarray:
+        def of_sample(position: int) -> list[np.ndarray]:
+            """The gradients of the constants and scales; none if the loss is flat, as without objects."""
             epoch, place = divmod(step * batch + position, len(samples))
-            sample = samples[
-                int(np.random.default_rng([self._recipe.seed, epoch]).permutation(len(samples))[place])
-            ]
-            with torch.enable_grad():
-                leaf = vector.detach().requires_grad_()
-                outputs = self._simulation.run(self._training.feeds(sample), *self._parameters.realize(leaf))
-                loss = self._loss(outputs, sample, self._training.outputs(sample), self._judge)
-                if not loss.requires_grad and any(x.requires_grad for x in outputs.values()):
-                    return np.zeros(len(leaf), np.float32)  # as for a frame without objects
-                if not loss.requires_grad:
-                    raise UserError(
-                        "No output depends smoothly on a convolution or linear layer on the NPU, so there is "
-                        "nothing to train. Have the model return its scores, or use `convert`."
-                    )
-                return torch.autograd.grad(loss, leaf)[0].nan_to_num_(0, 0, 0).cpu().numpy()
+            order = np.random.default_rng([self._recipe.seed, epoch]).permutation(len(samples))
+            sample = samples[int(order[place])]
+            own = {edge: x.detach().requires_grad_() for edge, x in constants.items()}
+            own_scales = {encoding: x.detach().requires_grad_() for encoding, x in scales.items()}
+            outputs = self._simulation.run(self._training.feeds(sample), own, own_scales)
+            if not any(x.requires_grad for x in outputs.values()):
+                raise UserError(
+                    "No output depends smoothly on a convolution or linear layer on the NPU, so there is "
+                    "nothing to train. Have the model return its scores, or use `convert`."
+                )
+            loss = self._loss(outputs, sample, self._training.outputs(sample), self._judge)
+            if not loss.requires_grad:
+                return []
+            gradients = torch.autograd.grad(
+                loss, [*own.values(), *own_scales.values()], materialize_grads=True
+            )
+            return [x.nan_to_num(0, 0, 0).cpu().numpy() for x in gradients]
 
-        total = np.zeros(len(vector), np.float32)
-        for gradient in processes.mapped(of_sample, batch):
-            total += gradient
-        return torch.from_numpy(total / batch).to(vector.device)
+        totals = [torch.zeros_like(x) for x in realized]
+        for gradients in processes.mapped(of_sample, batch):
+            for total, gradient in zip(totals, gradients, strict=False):
+                total.add_(torch.from_numpy(gradient).to(total.device), alpha=1 / batch)
+        return torch.autograd.grad(realized, leaf, totals)[0]
 
     def _validate(self, progress: Progress) -> None:
         """Run the averaged vector's program on the emulator, and keep it if it is the best so far."""
