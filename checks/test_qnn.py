@@ -58,8 +58,6 @@ def _float_ops(dump):
 
 @pytest.mark.parametrize(("name", "reads", "writes"), list(_legal()))
 def test_legal_widths_compile_and_agree(name, reads, writes, tmp_path):
-    if name == "Conv-1d" and reads[0] < writes:
-        pytest.xfail("the compiler rejects a 1D convolution that widens")
     model, feeds = case(name)
     node = model.graph[0]
     types = dict(zip(operands(node), map(UNSIGNED.get, reads), strict=True))

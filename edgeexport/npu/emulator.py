@@ -15,7 +15,7 @@ from edgeexport.npu.program import Program, following_activation
 from edgeexport.npu.target import Target
 from edgeexport.ops import Kind, Op, lookup, operands
 from edgeexport.ops.executor import Compute, float_kernel, last_uses
-from edgeexport.ops.fixed import Format, converter, from_signed, to_signed
+from edgeexport.ops.fixed import Coarse, Format, converter, from_signed, to_signed
 from edgeexport.ops.matrix import output_axis
 from edgeexport.ops.op import Site, as_tuple, rank
 
@@ -139,8 +139,10 @@ class Emulator:
         bits = (
             self.target.accumulator_bits(formats[0].bits, formats[1].bits) if op.kind is Kind.MATRIX else 64
         )
+        rule = self.target.requantization_8
+        coarse = None if rule is None else Coarse(rule.multiplier_bits, rule.fraction_bits)
         assert op.integer is not None
-        kernel = op.integer(Site(op, node, formats, constants, result, bits))
+        kernel = op.integer(Site(op, node, formats, constants, result, bits, coarse))
         return _Step(node, inputs, lambda tensors: as_tuple(kernel(*tensors)), outputs, dead)
 
     def _float_step(self, node: ir.Node, dead: list[ir.Value]) -> _Step:

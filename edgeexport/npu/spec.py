@@ -45,11 +45,13 @@ class EncodingRule(Section):
 
     range: tuple[float, float] | None = None  # the lowest integer is `low`; scale = (high - low) / 2**bits
     signed: bool | None = None
+    symmetric: bool = False  # the zero point is the middle integer
 
 
 class OpSpec(Section):
     engine: Engine
     widths: str  # a key of the target's `widths`
+    widths_at_rank: dict[int, str] = {}  # in its place, by the op's highest rank
     passes: Positive = 1  # over the elements, for an op that runs as a chain of simpler ones
     types: tuple[str, ...] = ("float32", "float16")  # of the data; indices and conditions are not limited
     min_rank: int = 0  # of the first input
@@ -73,6 +75,14 @@ class Fusion(Section):
     activations: tuple[str, ...]  # run on a matrix op's results as they leave it
     residual: bool  # so does an Add
     converts_results: bool  # a matrix op with one 8-bit and one 16-bit side runs in 16, plus a conversion
+    clip_holds_zero: bool = False  # a Clip after a matrix op is only its saturation, so must let 0 through
+
+
+class Requantization(Section):
+    """How a matrix op that reads and writes only 8 bits scales its accumulator."""
+
+    multiplier_bits: Annotated[int, Field(ge=2, le=22)]
+    fraction_bits: Annotated[int, Field(ge=0, le=16)]
 
 
 class Rates(Section):

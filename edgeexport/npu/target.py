@@ -1,6 +1,7 @@
 """A target: what an NPU runs, at which widths and how fast. All of it comes from a YAML file."""
 
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -38,6 +39,7 @@ class Target(spec.Section):
     max_rank: PositiveInt
     max_rank_16: PositiveInt  # of an op with a 16-bit operand or result
     accumulators: dict[Literal["8x8", "16x8", "16x16"], PositiveInt]
+    requantization_8: spec.Requantization | None = None
     alignment: spec.Alignment
     fusion: spec.Fusion
     rates: spec.Rates
@@ -96,10 +98,11 @@ class Target(spec.Section):
         if limits is None or op is None:
             return []
         count = len(operands(node))
-        narrow = _highest_rank(node) > self.max_rank_16
+        rank = _highest_rank(node)
+        narrow = rank > self.max_rank_16
         final = limits.accumulator_output and output_path(node) is not None
         found = []
-        for listed, writes in self.widths[limits.widths]:
+        for listed, writes in self.widths[limits.widths_at_rank.get(rank, limits.widths)]:
             if (narrow and 16 in (*listed, writes)) or (op.keeps_encoding and writes != listed[0]):
                 continue
             reads = (*listed, *listed[-1:] * count)[:count]  # the last width serves any further operands
@@ -171,8 +174,9 @@ def _contradictions(target: Target) -> Iterator[str]:
         yield "'accumulators' needs the bits for each of 8x8, 16x8 and 16x16."
     for op_type, op in target.ops.items():
         key = f"ops.{op_type}"
-        if op.widths not in target.widths:
-            yield f"'{key}.widths' is '{op.widths}', which 'widths' lacks.{suggest(op.widths, target.widths)}"
+        for name in (op.widths, *op.widths_at_rank.values()):
+            if name not in target.widths:
+                yield f"'{key}.widths' is '{name}', which 'widths' lacks.{suggest(name, target.widths)}"
         own = next((engine for engine, able in ENGINE_OPS.items() if op_type in able), None)
         if op.engine != own and (own == "matrix" or op.engine in ENGINE_OPS):
             yield f"'{key}.engine' is '{op.engine}': expected {own or 'vector or layout'}."
@@ -196,12 +200,17 @@ def _read(path: Path, visited: tuple[Path, ...]) -> tuple[dict[str, Any], dict[s
     """The settings of a file over those of the file that it extends, and the mark of each."""
     if path.resolve() in visited:
         raise UserError(f"Target {path} extends itself. Let the chain of 'extends' end at a built-in target.")
-    document = read_yaml(path, f"Target {path}")
+    document = dict(_builtin(path)) if path.parent == FOLDER else read_yaml(path, f"Target {path}")
     parent = document.pop("extends", None)
     settings, marks = (
         ({}, {}) if parent is None else _read(_locate(str(parent), path.parent), (*visited, path.resolve()))
     )
     return _merge(settings, {"name": path.stem, **document}, "", "assumed", marks), marks
+
+
+@cache
+def _builtin(path: Path) -> dict[str, Any]:
+    return read_yaml(path, f"Target {path}")
 
 
 def _merge(base: Any, new: Any, key: str, mark: str, marks: dict[str, str]) -> Any:

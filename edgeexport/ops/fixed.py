@@ -129,6 +129,27 @@ def requantizer(scale: Tensor, output: Format, offset: Tensor | None = None) -> 
     return lambda sums, out=None: rest.saturate(scaled(sums), out)
 
 
+@dataclass(frozen=True)
+class Coarse:
+    """A shorter requantization, which a chip may use where a matrix op reads and writes only 8 bits."""
+
+    multiplier_bits: int
+    fraction_bits: int  # of the accumulator, after its shift and before the multiplier
+
+    def requantizer(
+        self, scale: Tensor, output: Format, offset: Tensor | None = None
+    ) -> Callable[..., Tensor]:
+        """As the function of that name. The bits that are cut off count as half of the last one kept."""
+        mantissa, exponent = torch.frexp(scale / output.scale)
+        factor = multiplier(mantissa, torch.tensor(self.multiplier_bits)) / (1 << self.fraction_bits)
+        unit = power_of_two(exponent + self.fraction_bits)
+        start = unit * (0 if offset is None else offset)
+        scaled, rest = affine(factor, factor / 2, output)
+        return lambda sums, out=None: rest.saturate(
+            scaled(torch.addcmul(start, sums, unit, out=sums).floor_()), out
+        )
+
+
 def converter(source: Format, output: Format) -> Callable[[Tensor], Tensor]:
     """Takes stored integers to another format."""
     same = source.scale.equal(output.scale) and source.zero.equal(output.zero) and source.bits == output.bits

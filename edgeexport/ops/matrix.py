@@ -39,13 +39,15 @@ class Accumulator:
         self.may_overflow = math.ldexp(depth, a.bits + b.bits) + float(self.bias.abs().max()) >= self.limit
         self.dtype = torch.float32 if site.result is None else site.result.dtype
         self._result = site.result
+        narrow = site.result is not None and a.bits == b.bits == site.result.bits == 8
+        self._requantizer = site.coarse.requantizer if narrow and site.coarse else requantizer
 
     def finisher(self, correction: Tensor | int = 0) -> Callable[..., Tensor]:
         """From float64 sums that lack the bias and `correction`, which it overwrites, to results."""
         offset = self.bias + correction
         if self._result is not None and not self.may_overflow:
-            return requantizer(self.scale, self._result, offset)
-        requantize = None if self._result is None else requantizer(self.scale, self._result)
+            return self._requantizer(self.scale, self._result, offset)
+        requantize = None if self._result is None else self._requantizer(self.scale, self._result)
 
         def finish(sums: Tensor, out: Tensor | None = None) -> Tensor:
             sums.add_(offset).clamp_(-self.limit, self.limit - 1)

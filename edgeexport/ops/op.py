@@ -10,7 +10,7 @@ import onnx_ir as ir
 from torch import Tensor
 
 from edgeexport.graph import attributes, is_constant, size
-from edgeexport.ops.fixed import Format
+from edgeexport.ops.fixed import Coarse, Format
 
 Attrs = dict[str, Any]
 Kernel = Callable[..., Tensor | tuple[Tensor, ...]]
@@ -63,6 +63,7 @@ class Site:
     constants: dict[int, Tensor]  # by position; integers where there is a format
     result: Format | None  # None for an accumulator, and for a result that is no real number
     accumulator_bits: int = 64
+    coarse: Coarse | None = None
 
     @cached_property
     def attrs(self) -> Attrs:

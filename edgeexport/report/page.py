@@ -2,6 +2,7 @@
 
 import base64
 import io
+from functools import cache
 
 import jinja2
 from PIL import Image
@@ -19,7 +20,8 @@ PICTURE_WIDTH = 560
 CEILING_DB = 80.0  # exact tensors would flatten the rest of the chart
 
 
-def render(report: Report) -> str:
+@cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("edgeexport.report"),
         autoescape=True,
@@ -28,8 +30,12 @@ def render(report: Report) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(metric=totals.count, percent="{:.1%}".format, ms="{:.3f}".format)
+    return environment.get_template("report.html")
+
+
+def render(report: Report) -> str:
     estimate = report.estimate
-    return environment.get_template("report.html").render(
+    return _template().render(
         report=report,
         estimate=estimate,
         check=report.check,

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from edgeexport.graph import constant, is_float, operand, shape, size
 from edgeexport.rewrite.draft import Draft
 from edgeexport.rewrite.evaluate import reads
+from edgeexport.rewrite.layout import view_source
 from edgeexport.rewrite.match import (
     attribute,
     either_way,
@@ -77,7 +78,11 @@ def merge_clamps(node: ir.Node, b: Draft) -> Replacement:
     if node.op_type in ("Min", "Max"):
         for x, other in either_way(node):
             if (bound := scalar(other)) is not None and shape(x) == shape(node.outputs[0]):
-                return clamp(b, x, *((bound, np.inf) if node.op_type == "Max" else (-np.inf, bound)))
+                low, high = (bound, np.inf) if node.op_type == "Max" else (-np.inf, bound)
+                clip = made_by(x, "Clip", "Relu")
+                return (
+                    None if clip and _cannot_clip(b, operand(clip, 0), low, high) else clamp(b, x, low, high)
+                )
         return None
     x, bounds = operand(node, 0), fixed_bounds(node)
     if bounds is None or bounds[0] > bounds[1]:
@@ -87,6 +92,20 @@ def merge_clamps(node: ir.Node, b: Draft) -> Replacement:
         return clamp(b, operand(first, 0), *np.clip(inner, *bounds))
     plain = node.op_type == "Clip" and _is_open(bounds[1]) and (bounds[0] == 0 or _is_open(-bounds[0]))
     return clamp(b, x, *bounds) if plain else None
+
+
+@rule("clip(x, low > 0, high) = max(clip(x, 0, high), low), where a layer can only saturate", "Clip")
+def split_clip(node: ir.Node, b: Draft) -> Replacement:
+    x, bounds = operand(node, 0), fixed_bounds(node)
+    if bounds is None or bounds[0] > bounds[1] or not _cannot_clip(b, x, *bounds):
+        return None
+    low, high = bounds
+    return b.Max(clamp(b, x, 0, high), low) if low > 0 else b.Min(clamp(b, x, low, 0), high)
+
+
+def _cannot_clip(b: Draft, x: ir.Value, low: float, high: float) -> bool:
+    layer = made_by(view_source(x)[0], "Conv", "ConvTranspose", "Gemm", "MatMul")
+    return b.target.fusion.clip_holds_zero and layer is not None and not low <= 0 <= high
 
 
 def _is_open(upper_bound: float) -> bool:
@@ -141,6 +160,7 @@ RULES = (
     merge_constants,
     two_at_a_time,
     merge_clamps,
+    split_clip,
     simple_power,
     drop_cast,
     drop_reduction,

@@ -7,6 +7,7 @@ signed: {measured: false}
 max_rank: {measured: 5}
 max_rank_16: {measured: 4}
 accumulators: {assumed: {8x8: 32, 16x8: 48, 16x16: 48}}
+requantization_8: {measured: {multiplier_bits: 12, fraction_bits: 3}}
 
 alignment: {assumed: {height: 8, width: 8, channels: 32, stem_channels: 4}}
 
@@ -14,6 +15,7 @@ fusion:
   activations: {assumed: [Relu, Clip]}
   residual: {assumed: true}
   converts_results: {measured: true}
+  clip_holds_zero: {measured: true}
 
 rates:
   clock_ghz: {assumed: 1.4}
@@ -41,6 +43,7 @@ host:
 # Operand widths, then the result's. The last operand's width serves any further operands.
 widths:
   matrix: {measured: [8x8>8, 8x8>16, 16x8>8, 16x8>16, 16x16>8, 16x16>16]}
+  never_widens: {measured: [8x8>8, 16x8>8, 16x8>16, 16x16>8, 16x16>16]}
   # An asymmetric second operand of 16 bits is accepted, but silently narrowed to 8.
   product: {measured: [8x8>8, 8x8>16, 16x8>8, 16x8>16]}
   one_width: {measured: [8>8, 16>16]}
@@ -52,10 +55,11 @@ widths:
 # of small numbers, and a ScatterElements whose operands differ in encoding, so those two stay on the host.
 ops:
   assumed:
-    Conv: {engine: matrix, widths: matrix, max_rank: 4, constant_inputs: [1, 2]}
-    ConvTranspose: {engine: matrix, widths: matrix, max_rank: 4, constant_inputs: [1, 2]}
+    Conv: {engine: matrix, widths: matrix, widths_at_rank: {measured: {3: never_widens}}, max_rank: 4, constant_inputs: [1, 2]}
+    ConvTranspose: {engine: matrix, widths: matrix, widths_at_rank: {3: never_widens}, max_rank: 4, constant_inputs: [1, 2]}
     Gemm: {engine: matrix, widths: matrix, constant_inputs: [2]}
-    MatMul: {engine: matrix, widths: product}
+    # The compiler rounds an asymmetric second operand once more, or clips it, to make it symmetric.
+    MatMul: {engine: matrix, widths: product, encodings: {measured: {1: {symmetric: true}}}}
     Add: {engine: vector, widths: one_width}
     Sub: {engine: vector, widths: one_width}
     Mul: {engine: vector, widths: one_width}

@@ -1,0 +1,1 @@
+"""Random small networks, with `convert`, ONNX Runtime and the emulator run against each other."""
