@@ -84,9 +84,9 @@ class RoadMap:
     def roads(self, pose: GpsPose) -> np.ndarray:
         """All straight pieces of road [segments, 2 ends, (x, y)], in the ego frame."""
         longitudes, latitudes = np.moveaxis(self._segments, -1, 0)
-        here = [np.full_like(longitudes, degrees) for degrees in (pose.longitude, pose.latitude)]
+        x, y = (np.full_like(longitudes, degrees) for degrees in (pose.longitude, pose.latitude))
         # Bearing and distance are the azimuthal equidistant projection about the vehicle.
-        bearing, _, distance = self._earth.inv(*here, longitudes, latitudes)
+        bearing, _, distance = self._earth.inv(x, y, longitudes, latitudes)
         angle = np.radians(pose.heading - bearing)
         return np.stack((distance * np.cos(angle), distance * np.sin(angle)), -1)
 
@@ -115,7 +115,8 @@ def rasterize(
     Edges fade over one cell, so the raster also tells where in a cell a road lies.
     """
     cell = np.divide(extent, size[::-1])
-    centres = (np.stack(np.indices(size)[::-1], -1) + 0.5) * cell - np.divide(extent, 2)
+    rows, columns = np.indices(size)
+    centres = (np.stack((columns, rows), -1) + 0.5) * cell - np.divide(extent, 2)
     distance = np.full(size, np.inf)
     for road in roads:
         for start, end in pairwise(np.asarray(road, dtype=np.float64)):
