@@ -44,11 +44,10 @@ def infer_kinds(outputs: Arrays, declared: Mapping[str, OutputSpec]) -> dict[str
             kinds[name] = OutputSpec(kind="class_logits" if is_logits else "tensor")
     for name, spec in declared.items():
         if spec.kind is None:
-            kinds[name] = kinds[name].model_copy(update=spec.model_dump(exclude_defaults=True))
+            kinds[name] = kinds[name].model_copy(update=spec.model_dump(exclude_unset=True, exclude={"kind"}))
     ordered = {name: kinds[name] for name in outputs}
-    find_heads(
-        ordered, {name: array.shape for name, array in outputs.items()}
-    )  # rejects kinds that do not fit
+    shapes = {name: array.shape for name, array in outputs.items()}
+    find_heads(ordered, shapes)  # rejects kinds that do not fit
     return ordered
 
 

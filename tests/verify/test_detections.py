@@ -121,3 +121,10 @@ def test_features_weigh_a_confident_box_above_an_empty_row():
     weight = outputs["boxes"].grad[0].square().sum(-1)
     assert weight[:6].mean() > 100 * weight[6:].mean()
     assert outputs["logits"].grad.sum(-1).abs().max() < 1e-5  # softmax ignores a shift
+
+
+def test_a_background_that_is_declared_without_a_kind_stands():
+    outputs = detr_outputs(np.random.default_rng(0))
+    assert infer_kinds(outputs, {"logits": OutputSpec(kind=None)})["logits"].background == "last"
+    declared = infer_kinds(outputs, {"logits": OutputSpec(kind=None, background="none")})["logits"]
+    assert (declared.kind, declared.background) == ("class_logits", "none")
