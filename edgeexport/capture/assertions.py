@@ -45,19 +45,27 @@ def _assertion_site() -> tuple[object, int] | None:
     frame = inspect.currentframe()
     while frame is not None and not is_user_code(frame.f_code.co_filename):
         frame = frame.f_back
-    if frame is None or frame.f_lineno not in _assertion_lines(frame.f_code.co_filename):
+    if frame is None:
+        return None
+    linecache.checkcache(file := frame.f_code.co_filename)  # it may be edited between two conversions
+    if frame.f_lineno not in _assertion_lines("".join(linecache.getlines(file))):
         return None
     return frame.f_code, frame.f_lasti
 
 
-@functools.cache
-def _assertion_lines(file: str) -> frozenset[int]:
+@functools.lru_cache
+def _assertion_lines(source: str) -> frozenset[int]:
     lines: set[int] = set()
-    for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
-        only_raises = isinstance(node, ast.If) and isinstance(node.body[-1], ast.Raise)
-        if isinstance(node, ast.Assert | ast.If) and (only_raises or isinstance(node, ast.Assert)):
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and _always_raises(node.body)):
             lines.update(range(node.test.lineno, (node.test.end_lineno or node.test.lineno) + 1))
     return frozenset(lines)
+
+
+def _always_raises(body: list[ast.stmt]) -> bool:
+    inner = (node for statement in body for node in ast.walk(statement))
+    leaves = any(isinstance(node, ast.Return | ast.Break | ast.Continue) for node in inner)
+    return isinstance(body[-1], ast.Raise) and not leaves
 
 
 def drop_assertion_nodes(program: torch.export.ExportedProgram) -> None:
