@@ -8,7 +8,10 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from rich.console import Console
+from rich.markup import escape
 from rich.progress import track as rich_track
+
+from edgeexport.text import printable
 
 T = TypeVar("T")
 
@@ -17,13 +20,13 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_
 
 def note(text: str) -> None:
     """Tell the user what was inferred or is about to happen."""
-    console.print(text)
+    console.print(printable(text))
 
 
 def track(items: Iterable[T], description: str) -> Iterable[T]:
     """Iterate with a progress bar on a terminal, and with one line in a log."""
     if console.is_terminal:
-        return rich_track(items, description, console=console, transient=True)
+        return rich_track(items, escape(printable(description)), console=console, transient=True)
     note(f"{description} ...")
     return items
 

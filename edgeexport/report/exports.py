@@ -7,7 +7,8 @@ from xml.etree import ElementTree
 
 from edgeexport.report.report import FORMAT, Report
 from edgeexport.report.terminal import diagnosis, summary
-from edgeexport.report.totals import printable, share
+from edgeexport.report.totals import share
+from edgeexport.text import printable
 
 
 def csv_table(*reports: Report) -> str:

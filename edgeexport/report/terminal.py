@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 from edgeexport.npu.latency import OpCost
 from edgeexport.report.report import Report
-from edgeexport.report.totals import count, host_summary, module_groups, padding_ms, printable, share, time_by
+from edgeexport.report.totals import count, host_summary, module_groups, padding_ms, share, time_by
+from edgeexport.text import printable
 
 if TYPE_CHECKING:
     from edgeexport.verify.check import Check

@@ -1,17 +1,9 @@
 """Sums over the rows of an estimate, and the way that figures are written."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 
 from edgeexport.npu.latency import Estimate, OpCost
-
-CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
-
-
-def printable(text: str) -> str:
-    """Names come from users' files: control characters would steer a terminal, and XML forbids them."""
-    return CONTROLS.sub("\ufffd", text)
 
 
 def count(number: float) -> str:
