@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from benchmarks.classifiers import MODELS
-from benchmarks.peers.__main__ import measure
+from benchmarks.usage import measure
 
 
 @click.command(help=__doc__)

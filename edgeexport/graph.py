@@ -140,7 +140,7 @@ class Builder:
     def constant(self, array: np.ndarray, stem: str = "constant") -> ir.Value:
         name = self.name(stem)
         tensor = ir.Tensor(np.asarray(array, order="C"), name=name)
-        value = ir.Value(name=name, shape=tensor.shape, type=ir.TensorType(tensor.dtype), const_value=tensor)
+        value = ir.val(name, const_value=tensor)
         self.graph.register_initializer(value)
         return value
 
@@ -156,9 +156,7 @@ class Builder:
         """Add a node with one output ahead of `before`, whose origin it takes. Arrays become constants."""
         name = self.name(f"{before.name}_{op_type.lower()}")
         values = [self.constant(x, f"{name}_c") if isinstance(x, np.ndarray) else x for x in inputs]
-        output = ir.Value(
-            name=self.name(f"{name}_out"), shape=ir.Shape(output_shape), type=ir.TensorType(dtype)
-        )
+        output = ir.val(self.name(f"{name}_out"), dtype, output_shape)
         marks = {key: before.metadata_props[key] for key in (MODULE, SOURCE) if key in before.metadata_props}
         self.graph.insert_before(
             before, ir.node(op_type, values, attrs, outputs=[output], name=name, metadata_props=marks)

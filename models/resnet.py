@@ -93,9 +93,5 @@ class ResNet(nn.Module):
         return features
 
 
-def resnet18() -> ResNet:
-    return ResNet(BasicBlock, (2, 2, 2, 2))
-
-
 def resnet50(caffe: bool = False, deformable_stages: Collection[int] = ()) -> ResNet:
     return ResNet(Bottleneck, (3, 4, 6, 3), STAGE_WIDTHS, caffe, deformable_stages)

@@ -20,14 +20,12 @@ class Net:
 
     def input(self, *dims: int, dtype: ir.DataType = ir.DataType.FLOAT) -> ir.Value:
         name = f"input_{len(self.graph.inputs)}"
-        self.graph.inputs.append(ir.Value(name=name, shape=ir.Shape(dims), type=ir.TensorType(dtype)))
+        self.graph.inputs.append(ir.val(name, dtype, dims))
         return self.graph.inputs[-1]
 
     def constant(self, array: np.ndarray) -> ir.Value:
         tensor = ir.Tensor(array, name=f"constant_{len(self.graph.initializers)}")
-        value = ir.Value(
-            name=tensor.name, shape=tensor.shape, type=ir.TensorType(tensor.dtype), const_value=tensor
-        )
+        value = ir.val(str(tensor.name), const_value=tensor)
         self.graph.register_initializer(value)
         return value
 
@@ -42,11 +40,7 @@ class Net:
     ) -> ir.Value:
         """A node with one float result, by default shaped like the first input."""
         name = f"{op_type}_{len(self.graph)}"
-        result = ir.Value(
-            name=f"{name}_out",
-            shape=ir.Shape(shape(inputs[0]) if dims is None else dims),
-            type=ir.TensorType(ir.DataType.FLOAT),
-        )
+        result = ir.val(f"{name}_out", ir.DataType.FLOAT, shape(inputs[0]) if dims is None else dims)
         self.graph.append(ir.node(op_type, inputs, attrs, outputs=[result], name=name))
         return result
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import runpy
 import shutil
 import subprocess
@@ -16,11 +15,11 @@ import numpy as np
 import onnx
 
 from benchmarks.peers.rows import ENVIRONMENTS, ROWS, markdown
+from benchmarks.usage import measure
 from edgeexport.progress import note
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
-ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
 def environment(name: str, work: Path) -> Path:
@@ -53,19 +52,6 @@ def prepare(model: Path, images: list[Path], judge: Path, work: Path) -> Path:
             np.savez(folder / "arrays" / f"{image.stem}.npz", **{feed.name: load_image(image, height, width)})
             shutil.copyfile(image, folder / "images" / image.name)
     return folder
-
-
-def measure(command: list[Any], log: Path) -> dict[str, Any]:
-    """CPU time and peak memory of one process on one thread, its imports included."""
-    with log.open("w") as file:
-        process = subprocess.Popen(command, stdout=file, stderr=file, env=os.environ | ONE_THREAD)
-        _, status, usage = os.wait4(process.pid, 0)
-    peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {
-        "exit_code": os.waitstatus_to_exitcode(status),
-        "cpu_s": usage.ru_utime + usage.ru_stime,
-        "peak_gb": peak_bytes / 1e9,
-    }
 
 
 def quantize(name: str, model: Path, folder: Path) -> dict[str, Any]:

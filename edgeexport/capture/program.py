@@ -178,9 +178,8 @@ def _leaves(spec: dict[str, Any], tuples: dict[str, Any], path: str) -> Iterator
         keys = tuples[context]["field_names"]
     else:
         keys = json.loads(context) if isinstance(context, str) and context.startswith("[") else []
-        keys = (
-            keys[0] if keys and isinstance(keys[0], list) else keys
-        )  # a dataclass: its set fields come first
+        if keys and isinstance(keys[0], list):  # a dataclass: its set fields come first
+            keys = keys[0]
     for key, child in zip(
         keys if len(keys) == len(children) else range(len(children)), children, strict=True
     ):

@@ -18,10 +18,11 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import coo_array
 
 from edgeexport.graph import Edge, is_constant, operand
-from edgeexport.npu.latency import Pricer, estimate
+from edgeexport.npu.demand import count_macs
+from edgeexport.npu.latency import estimate
+from edgeexport.npu.pricing import Pricer
 from edgeexport.npu.program import Widths
 from edgeexport.npu.target import Signature, Target
-from edgeexport.ops import Kind, lookup
 from edgeexport.quantize.damage import Damage
 from edgeexport.quantize.flow import Flow, Unit, tapped
 
@@ -100,8 +101,7 @@ class Allocator:
         return len(self._ms) - 1
 
     def _choose(self, unit: Unit) -> dict[Signature, int]:
-        op = lookup(unit.node)
-        macs = op.work(unit.node).macs if op is not None and op.kind is Kind.MATRIX else 0
+        macs = count_macs(unit.node)
         choice = {
             signature: self._variable(
                 self._pricer.op_ms(unit.node, signature), macs * math.prod(signature.reads[:2]) / 64

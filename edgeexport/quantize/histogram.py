@@ -36,10 +36,9 @@ class Histogram:
     low: float = math.inf
     high: float = -math.inf
     weight: np.ndarray = field(default_factory=lambda: np.zeros((2, BINS)))  # squared gradients
-    clipped: np.ndarray = field(
-        default_factory=lambda: np.zeros((2, BINS))
-    )  # damage of clipping at the bin's start
-    flushed: np.ndarray = field(default_factory=lambda: np.zeros(BINS))  # of zeroing all up to the bin's end
+    # The damage of clipping at the bin's start, and of zeroing all up to its end.
+    clipped: np.ndarray = field(default_factory=lambda: np.zeros((2, BINS)))
+    flushed: np.ndarray = field(default_factory=lambda: np.zeros(BINS))
 
     @classmethod
     def of(cls, x: Tensor, gradient: Tensor, generator: np.random.Generator) -> "Histogram":

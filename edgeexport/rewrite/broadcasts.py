@@ -14,19 +14,8 @@ BROADCASTING = (
     *("Equal", *COMPARISONS),
 )
 UNARY = (
-    "Cast",
-    "Not",
-    "Neg",
-    "Abs",
-    "Sqrt",
-    "Reciprocal",
-    "Exp",
-    "Log",
-    "Sin",
-    "Cos",
-    "Sigmoid",
-    "Tanh",
-    "Relu",
+    *("Cast", "Not", "Neg", "Abs", "Sqrt", "Reciprocal", "Exp", "Log"),
+    *("Sin", "Cos", "Sigmoid", "Tanh", "Relu"),
 )
 
 

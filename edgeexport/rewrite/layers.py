@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from edgeexport.graph import constant, is_float, operand, optional, shape, size
+from edgeexport.graph import attributes, constant, is_float, operand, optional, shape, size
+from edgeexport.ops.windows import Window
 from edgeexport.rewrite.draft import Draft
-from edgeexport.rewrite.layout import VIEWS, Run, replay
+from edgeexport.rewrite.layout import Run, replay, view_result
 from edgeexport.rewrite.match import attribute, made_by, pad_amounts, read_by, scalar, with_constant
 from edgeexport.rewrite.rule import Replacement, Stage, rule
 
@@ -134,10 +135,7 @@ def plain_gemm(node: ir.Node, b: Draft) -> Replacement:
 
 @rule("f(view(Gemm)) = view(f(Gemm)), so that the layer can absorb its activation", "Gemm", "Conv")
 def activation_after_layer(node: ir.Node, b: Draft) -> Replacement:
-    views, value = [], node.outputs[0]
-    while view := read_by(value, *VIEWS):
-        views.append(view)
-        value = view.outputs[0]
+    value, views = view_result(node.outputs[0])
     activation = read_by(value, *ACTIVATIONS)
     if not views or activation is None or activation.inputs[0] is not value:
         return None
@@ -153,12 +151,9 @@ def explicit_pads(node: ir.Node, b: Draft) -> Replacement:
     mode = attribute(node, "auto_pad", "NOTSET")
     if len(node.outputs) > 1 or (mode == "NOTSET" and (node.op_type != "Conv" or "pads" in node.attributes)):
         return None
-    sizes, results = np.array(shape(node.inputs[0])[2:]), np.array(shape(node.outputs[0])[2:])
-    kernel = np.array(attribute(node, "kernel_shape") or shape(node.inputs[1])[2:])
-    reach = (results - 1) * attribute(node, "strides", 1) + (kernel - 1) * attribute(node, "dilations", 1) + 1
-    total = np.maximum(reach - sizes, 0) * mode.startswith("SAME")
-    before = (total + (mode == "SAME_LOWER")) // 2
-    return b.copy(node, *node.inputs, auto_pad=None, pads=[*before.tolist(), *(total - before).tolist()])
+    kernel = attribute(node, "kernel_shape") or shape(node.inputs[1])[2:]
+    window = Window.of(attributes(node), shape(node.inputs[0])[2:], kernel)
+    return b.copy(node, *node.inputs, auto_pad=None, pads=[*window.before, *window.after])
 
 
 @rule("Conv(pad with zeros(x)) = Conv(x) with more pads", "Conv", stage=Stage.CLEAN)
