@@ -29,6 +29,9 @@ class Report:
     finetune: dict[str, Any] | None = None  # how training went
     bundle: Path | None = None  # printed but not saved, so that a bundle can move
 
+    def __repr__(self) -> str:
+        return f"<Report of {self.model} on {self.target}: {self.status}>"
+
     @property
     def fast_enough(self) -> bool:
         return self.max_latency is None or self.estimate.latency_ms <= self.max_latency

@@ -70,6 +70,7 @@ STEPS: tuple[tuple[Stage, Callable[[Engine], None]], ...] = (
     (Stage.TUNE, host.index_grids),
     (Stage.TUNE, ends.pose_arithmetic),
     (Stage.TUNE, host.projections),
+    (Stage.TUNE, host.mask_geometry),
     (Stage.TUNE, host.infinite_outputs),
     (Stage.TUNE, ends.final_selection),
     (Stage.TUNE, host.decoding),

@@ -82,6 +82,21 @@ def projections(engine: Engine) -> None:
     )
 
 
+def mask_geometry(engine: Engine) -> None:
+    """Where a padding mask needs the host at all, the host finishes that work before the NPU starts.
+
+    Sine positions go along: in an empty row they divide by nearly zero, which no 16-bit angle survives.
+    """
+    graph = engine.graph
+    masks = [x for x in graph.inputs if not is_float(x) and x.dtype != ir.DataType.UINT8]
+    nodes = functions_of(graph, masks, lambda node: node.op_type == "Resize" or not is_layer(node))
+    if refused := [node for node in nodes if engine.target.refusal(node)]:
+        last = [*refused, *(node for node in nodes if node.op_type in ("Sin", "Cos"))]
+        ahead = ancestors([value for node in last for value in node.outputs])
+        moved = (node for node in nodes if node in ahead and not engine.target.refusal(node))
+        mark_host(engine, moved, "host_mask", "it prepares a mask ahead of the NPU, which spares round trips")
+
+
 def infinite_outputs(engine: Engine) -> None:
     """An output that holds infinities by design gets them in float."""
     last_steps = ancestors(

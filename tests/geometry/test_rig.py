@@ -96,6 +96,19 @@ def test_normalizing_an_image_is_no_projection():
     assert not host_ops(rewritten(build(warp, x=(1, 3, 4, 4))).model)
 
 
+def test_a_padding_mask_is_prepared_in_one_turn_of_the_host():
+    def positions(b, x, mask):
+        small = b.Resize(b.Cast(mask, to=1), None, None, [1, 1, 4, 4], mode="nearest")
+        steps = b.Cast(b.CumSum(b.Cast(small, to=7), 2), to=1)
+        angles = b.Div(b.Sub(steps, 0.5), b.Add(b.slice(steps, 2, 3, 4), 1e-6))
+        return b.Conv(b.Add(x, b.Sin(angles)), weights(4, 3, 1, 1))
+
+    mask = np.ones((1, 1, 8, 8), np.int64)
+    model = build(positions, x=(1, 3, 4, 4), mask=mask)
+    result = rewrite(model, J6M, RECIPE, [{"x": weights(1, 3, 4, 4), "mask": mask}]).model
+    assert units(result) == ["host", "npu"] and {"Resize", "Sin"} <= per_frame_host_ops(result)
+
+
 def test_decoding_does_not_return_to_the_npu(sources):
     result = rewritten(sources[Frustum], frame(), recipe=HOISTED).model
     assert {"GatherND", "Exp"} <= per_frame_host_ops(result)
