@@ -107,7 +107,7 @@ def at_widths(work: Demand, signature: Signature, dram_bytes: float, rates: Rate
 
 def count_macs(node: ir.Node) -> int:
     op = lookup(node)
-    return op.work(node).macs if op else 0
+    return op.macs(node) if op else 0
 
 
 def padded_size(dims: tuple[int, ...], tile: Alignment) -> int:

@@ -17,7 +17,7 @@ def host_cost(node: ir.Node, target: Target) -> tuple[int, float]:
         return 0, 0.0
     macs, count = 0, max(map(elements, values), default=0)
     if all(map(elements, values)):
-        macs = (op.work(node).macs if op else 0) or _other_macs(node)
+        macs = (op.macs(node) if op else 0) or _other_macs(node)
         if limits is not None and limits.engine in ("layout", "gather"):  # it touches only what it writes
             count = sum(map(size, node.outputs))
     return macs, 1e-6 * (2 * macs / target.host.matrix_gflops or count / target.host.giga_elements_per_s)

@@ -75,7 +75,7 @@ class Fusion(Section):
     activations: tuple[str, ...]  # run on a matrix op's results as they leave it
     residual: bool  # so does an Add
     converts_results: bool  # a matrix op with one 8-bit and one 16-bit side runs in 16, plus a conversion
-    clip_holds_zero: bool = False  # a Clip after a matrix op is only its saturation, so must let 0 through
+    clip_holds_zero: bool = False  # a Clip after a layer is only its saturation, so must let 0 through
 
 
 class Requantization(Section):

@@ -9,7 +9,7 @@ from typing import Any
 import onnx_ir as ir
 from torch import Tensor
 
-from edgeexport.graph import attributes, is_constant, size
+from edgeexport.graph import attributes, is_constant
 from edgeexport.ops.fixed import Coarse, Format
 
 Attrs = dict[str, Any]
@@ -29,13 +29,6 @@ class Kind(Enum):
 
 
 @dataclass(frozen=True)
-class Work:
-    macs: int  # multiply-accumulates of a matrix op, else 0
-    elements: int  # written
-    reads: int  # elements of all inputs
-
-
-@dataclass(frozen=True)
 class Op:
     """An op of the default domain at opset 21."""
 
@@ -46,11 +39,7 @@ class Op:
     bias: int | None = None  # the input stored as int32, at the product of the first two inputs' scales
     keeps_encoding: bool = False  # every result is one of input 0's integers
     covers: Condition = lambda node: True  # whether the kernels implement this node's attributes
-    macs: Callable[[ir.Node], int] = lambda node: 0
-
-    def work(self, node: ir.Node) -> Work:
-        reads = sum(size(value) for value in node.inputs if value is not None)
-        return Work(self.macs(node), sum(size(value) for value in node.outputs if value.name), reads)
+    macs: Callable[[ir.Node], int] = lambda node: 0  # multiply-accumulates of a matrix op
 
 
 @dataclass(frozen=True)

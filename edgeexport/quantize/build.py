@@ -34,7 +34,17 @@ def build_program(
             if value in widths.stored:
                 moved = program.read[unit.edges[0]] if unit.moves else None
                 program.stored[value] = moved or ranges.encoding(value, widths.stored[value])
+    _keep_divisors_positive(program, work, ranges)
     return program
+
+
+def _keep_divisors_positive(program: Program, work: Workspace, ranges: Ranges) -> None:
+    """The epsilon in `x / max(norm, epsilon)` would round to zero, and leave 0 / 0 to the runtime."""
+    for node, floor in work.floors.items():
+        taps = [tap for tap in ranges.flow.taps(node.outputs[0]) if isinstance(tap, tuple)]
+        divisors = [program.read.get(tap) for tap in taps if tap[0].op_type == "Div" and tap[1] == 1]
+        if steps := [float(encoding.scale) for encoding in divisors if encoding is not None]:
+            work.set_parameter((node, 1), np.array(max(floor, *steps), np.float32))
 
 
 def constant_encoding(

@@ -21,6 +21,12 @@ class Workspace:
         self.builder = Builder(self.graph)
         self.host = place(self.graph, target)
         self.layers = {node: Layer(node) for node in self.graph if node not in self.host and is_layer(node)}
+        lows = {node: constant(optional(node, 1)) for node in self.graph if node.op_type == "Clip"}
+        self.floors = {  # the positive lower bounds of Clips, as the model gives them
+            node: float(low.item())
+            for node, low in lows.items()
+            if low is not None and low.dtype == np.float32 and low > 0
+        }
         self.untouched: set[ir.Value] = set()  # keep their numbers, since the recipe gives their range
 
     def is_norm(self, node: ir.Node) -> bool:

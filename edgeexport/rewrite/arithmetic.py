@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from edgeexport.graph import constant, is_float, operand, shape, size
+from edgeexport.ops import Kind, lookup
 from edgeexport.rewrite.draft import Draft
 from edgeexport.rewrite.evaluate import reads
 from edgeexport.rewrite.layout import view_source
@@ -104,8 +105,10 @@ def split_clip(node: ir.Node, b: Draft) -> Replacement:
 
 
 def _cannot_clip(b: Draft, x: ir.Value, low: float, high: float) -> bool:
-    layer = made_by(view_source(x)[0], "Conv", "ConvTranspose", "Gemm", "MatMul")
-    return b.target.fusion.clip_holds_zero and layer is not None and not low <= 0 <= high
+    producer = view_source(x)[0].producer()
+    op = None if producer is None else lookup(producer)
+    is_layer = op is not None and (op.kind is Kind.MATRIX or op.bias is not None)
+    return b.target.fusion.clip_holds_zero and is_layer and not low <= 0 <= high
 
 
 def _is_open(upper_bound: float) -> bool:

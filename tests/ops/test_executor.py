@@ -71,7 +71,7 @@ def test_an_op_that_nothing_runs_is_named():
 )
 def test_operands_and_work(name, positions, macs):
     node = case(name)[0].graph[0]
-    assert (operands(node), lookup(node).work(node).macs) == (positions, macs)
+    assert (operands(node), lookup(node).macs(node)) == (positions, macs)
 
 
 def test_constants_are_those_of_the_time_of_building():
