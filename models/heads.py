@@ -9,6 +9,11 @@ def logit(p: Tensor, eps: float = 1e-5) -> Tensor:
     return (p.clamp(min=eps) / (1 - p).clamp(min=eps)).log()
 
 
+def rows(x: Tensor, index: Tensor) -> Tensor:
+    """The rows `index` [B, K] of `x` [B, N, C]."""
+    return x.gather(1, index[..., None].expand(-1, -1, x.shape[-1]))
+
+
 def class_branch(width: int, classes: int) -> nn.Sequential:
     hidden = (part for _ in range(2) for part in (nn.Linear(width, width), nn.LayerNorm(width), nn.ReLU()))
     return nn.Sequential(*hidden, nn.Linear(width, classes))

@@ -13,7 +13,7 @@ from edgeexport.models.attention import DecoderLayer
 from edgeexport.models.checkpoint import accept_names
 from edgeexport.models.deformable_conv import DeformableConv
 from edgeexport.models.fpn import FPN
-from edgeexport.models.heads import class_branch, logit, regression_branch
+from edgeexport.models.heads import class_branch, logit, regression_branch, rows
 from edgeexport.models.petr_position import Frustum, LearnedPosition3D, SinePosition3D
 from edgeexport.models.position import sine_features
 from edgeexport.models.resnet import ResNet, resnet50
@@ -88,7 +88,7 @@ class PETR(nn.Module):
     def forward(self, images: Tensor, lidar2img: Tensor, padding: Tensor | None = None) -> dict[str, Tensor]:
         """Detect objects in one frame: `predict`, then `decode`, without a batch axis."""
         last = self.predict(images[None], lidar2img[None], None if padding is None else padding[None])[-1]
-        return {name: rows[0] for name, rows in self.decode(last).items()}
+        return {name: x[0] for name, x in self.decode(last).items()}
 
     def predict(self, images: Tensor, lidar2img: Tensor, padding: Tensor | None = None) -> list[Prediction]:
         """Every layer's prediction for `images` [B, cameras, 3, H, W] and `lidar2img` [B, cameras, 4, 4].
@@ -133,7 +133,7 @@ class PETR(nn.Module):
         """
         classes = prediction.logits.shape[-1]
         scores, index = prediction.logits.sigmoid().flatten(1).topk(self.detections)
-        codes = prediction.codes.gather(1, (index // classes)[..., None].expand(-1, -1, 10))
+        codes = rows(prediction.codes, index // classes)
         x, y, width, length, z, height, sin, cos, vx, vy = codes.unbind(-1)
         heading = torch.atan2(-cos, -sin)  # the code's angle is -heading - pi/2, as in mmdetection3d 0.17
         boxes = torch.stack((x, y, z, length.exp(), width.exp(), height.exp(), heading, vx, vy), -1)

@@ -10,8 +10,9 @@ from edgeexport.models import seeded
 from edgeexport.models.attention import Attention
 from edgeexport.models.checkpoint import accept_names
 from edgeexport.models.fpn import FPN
+from edgeexport.models.heads import rows
 from edgeexport.models.resnet import ResNet, resnet50
-from edgeexport.models.sparse4d_bank import InstanceBank, Memory, Recall, rows
+from edgeexport.models.sparse4d_bank import InstanceBank, Memory, Recall
 from edgeexport.models.sparse4d_blocks import (
     ANCHOR_PARTS,
     Aggregation,

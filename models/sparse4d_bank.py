@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from edgeexport.models.heads import rows
 from edgeexport.models.sparse4d_blocks import ANCHOR_PARTS
 
 DEFAULT_STEP = 0.5  # seconds between frames, where that is not known
@@ -31,11 +32,6 @@ class Recall(NamedTuple):
     started: Tensor  # [B] bool: there is a memory
     valid: Tensor  # [B] bool: and it is recent
     step: Tensor  # [B] seconds
-
-
-def rows(x: Tensor, index: Tensor) -> Tensor:
-    """The rows `index` [B, K] of `x` [B, N, C]."""
-    return x.gather(1, index[..., None].expand(-1, -1, x.shape[-1]))
 
 
 class InstanceBank(nn.Module):

@@ -11,10 +11,7 @@ from torch import nn
 
 import edgeexport
 from tests.front import tiny
-
-
-def sqnr(reference, found):
-    return 10 * np.log10(np.square(reference).sum() / np.square(reference - found).sum())
+from tests.support import decibels
 
 
 def test_a_live_detector_from_a_generator(tmp_path):
@@ -23,7 +20,9 @@ def test_a_live_detector_from_a_generator(tmp_path):
     report = edgeexport.convert(model, samples, tmp_path / "out", target="sa8775p", precision="int16")
     assert report.passed
     outputs = edgeexport.Runtime(report).run(**feeds[3])
-    assert sqnr(model(torch.from_numpy(feeds[3]["image"]))["boxes"].detach().numpy(), outputs["boxes"]) > 25
+    assert (
+        decibels(model(torch.from_numpy(feeds[3]["image"]))["boxes"].detach().numpy(), outputs["boxes"]) > 25
+    )
 
     moved = shutil.move(tmp_path / "out", tmp_path / "moved")
     assert edgeexport.check(moved).passed

@@ -2,14 +2,12 @@
 
 import numpy as np
 import onnx_ir as ir
-from hypothesis import settings
 
 from edgeexport.graph import GRID, Builder, operand, shape
 from edgeexport.npu.placement import place
 from tests.rewrite.helpers import TARGETS, run
 
 J6M = TARGETS["j6m"]
-seeded = settings(max_examples=25, derandomize=True, deadline=None, database=None)
 
 
 def host_ops(model, target=J6M):

@@ -4,8 +4,9 @@ from hypothesis import strategies as st
 
 from edgeexport.rewrite.deformable import concatenate_levels, fold_grid_factors, project_maps, sum_by_level
 from tests.geometry.attention import CHANNELS, attend, locate
-from tests.geometry.support import highest_rank, host_ops, seeded
+from tests.geometry.support import highest_rank, host_ops
 from tests.rewrite.helpers import TARGETS, assert_fires, assert_refuses, build, ops, rewritten, weights
+from tests.support import seeded
 
 SIZES = [(6, 8), (3, 5), (2, 2)]
 

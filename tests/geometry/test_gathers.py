@@ -11,8 +11,9 @@ from edgeexport.rewrite.gathers import (
     gather_rows,
     select_first,
 )
-from tests.geometry.support import host_ops, run_with_int16_grids, seeded
+from tests.geometry.support import host_ops, run_with_int16_grids
 from tests.rewrite.helpers import assert_fires, assert_refuses, build, ops, rewritten, run, weights, without
+from tests.support import seeded
 
 GATHERS = ("Gather", "GatherElements", "GatherND")
 NO_GATHERS = without(*GATHERS)

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from edgeexport.graph import constant
 from edgeexport.rewrite.logits import bound_sentinels, carry_logit, refine_probability, select_as_clip
 from tests.front.tiny import captured
-from tests.geometry.support import host_ops, seeded
+from tests.geometry.support import host_ops
 from tests.rewrite.helpers import assert_fires, assert_refuses, build, ops, rewritten, weights
+from tests.support import seeded
 
 EDGES = np.array([-0.5, 0, 1e-6, 1e-5, 0.01, 0.5, 0.999, 1 - 1e-5, 1, 1.5], np.float32)
 

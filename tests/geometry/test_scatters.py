@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from edgeexport.graph import size
 from edgeexport.rewrite.scatters import scatter_by_gather
-from tests.geometry.support import host_ops, run_with_int16_grids, seeded
+from tests.geometry.support import host_ops, run_with_int16_grids
 from tests.rewrite.helpers import (
     assert_fires,
     assert_refuses,
@@ -17,6 +17,7 @@ from tests.rewrite.helpers import (
     weights,
     without,
 )
+from tests.support import seeded
 
 SCATTERS = {"ScatterND", "ScatterElements"}
 dims = st.lists(st.integers(1, 5), min_size=1, max_size=3)

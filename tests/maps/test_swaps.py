@@ -1,6 +1,6 @@
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from edgeexport.errors import UserError
@@ -8,8 +8,7 @@ from edgeexport.models.bevformer import CameraAttention
 from edgeexport.models.deformable import DeformableSampling
 from edgeexport.models.lift_splat import VoxelPooling
 from edgeexport.models.swaps import GatheredCameraAttention, SampledCameraAttention, SampledPooling
-
-seeded = settings(max_examples=25, derandomize=True, deadline=None, database=None)
+from tests.support import seeded
 
 
 def camera_inputs(seen):

@@ -5,15 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from edgeexport.graph import shape
 from edgeexport.rewrite import alignment
 from edgeexport.rewrite.engine import Engine
 from tests.rewrite.helpers import RECIPE, TARGETS, build, ops, random_feeds, rewritten, run, weights
-
-seeded = settings(derandomize=True, deadline=None, max_examples=25, database=None)
+from tests.support import seeded
 
 
 def shapes(min_rank, max_rank):
