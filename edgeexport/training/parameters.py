@@ -40,7 +40,7 @@ class _Levels(torch.autograd.Function):
 class _Filters:
     """One layer. Weights are [O, K] levels, and the bias is in levels of the calibrated accumulator."""
 
-    def __init__(self, program: Program, node: ir.Node, mean: Tensor, seed: list[int], device: str) -> None:
+    def __init__(self, program: Program, node: ir.Node, mean: Tensor, device: str) -> None:
         source, encoding = program.read[node, 0], program.read[node, 1]
         integers = program.integers[node, 1]
         self.node, self.shape, self.limit = node, integers.shape, encoding.limits[1]
@@ -51,15 +51,12 @@ class _Filters:
         self.weight_step = 2.0 ** (encoding.bits - 8)
         self.norm = torch.linalg.vector_norm(self.weight, dim=1).clamp(min=1)
         self.bias_step = self.norm * (WIDE_INPUT_STEP if source.bits == 16 else 1)
-        # From the middle of their steps, all weights would stand still at first and then jump at once.
-        dither = np.random.default_rng(seed).uniform(-0.49, 0.49, self.weight.shape)
-        self.latent = self.weight + torch.tensor(dither, dtype=torch.float32, device=device)
 
     def levels(
         self, weight_change: Tensor, bias_change: Tensor, input_factor: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The integers of the weights and of the bias."""
-        exact = torch.add(self.latent, weight_change.view_as(self.weight), alpha=self.weight_step)
+        exact = torch.add(self.weight, weight_change.view_as(self.weight), alpha=self.weight_step)
         weight = _Levels.apply(exact, self.limit)
         # The bias takes out what new weights do to the mean result, which would otherwise rule the gradient.
         drift = Layer.response(
@@ -84,14 +81,10 @@ class Parameters:
         program: Program,
         means: Mapping[ir.Node, Tensor],
         learnt: Collection[Encoding],
-        seed: int,
         device: str,
     ) -> None:
         self._program, self._device = program, device
-        self._layers = [
-            _Filters(program, node, mean, [seed, index], device)
-            for index, (node, mean) in enumerate(means.items())
-        ]
+        self._layers = [_Filters(program, node, mean, device) for node, mean in means.items()]
         self._learnt = {encoding: index for index, encoding in enumerate(learnt)}
         sizes = [size for layer in self._layers for size in (layer.weight.numel(), len(layer.bias))]
         self._sizes = [*sizes, len(learnt)]

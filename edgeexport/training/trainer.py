@@ -84,7 +84,7 @@ class Trainer:
         ranged = [pattern for pattern, override in recipe.overrides.items() if override.range is not None]
         given = [value for pattern in ranged for value in results(program.model.graph, pattern)]
         learnt = free_scales(program, target, layers, given) if self._settings.learn_scales else []
-        self._parameters = Parameters(program, layers, learnt, recipe.seed, recipe.device)
+        self._parameters = Parameters(program, layers, learnt, recipe.device)
         self._simulation = Simulation(program, recipe.device)
         self._interval = math.ceil(self._settings.steps / VALIDATIONS)
 

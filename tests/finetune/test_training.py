@@ -1,3 +1,4 @@
+import copy
 import json
 
 import numpy as np
@@ -40,13 +41,14 @@ def model_bytes(folder):
 @pytest.mark.parametrize("precision", ["int8", "int16"])
 def test_the_training_forward_pass_agrees_with_the_emulator(rewritten, name, precision):
     model, recipe, judge, feeds = rewritten
-    target = load_target(name)
+    target = copy.copy(load_target(name))
+    object.__setattr__(target, "requantization_8", None)  # training leaves out this shortcut of a chip
     quantized = quantize(model, feeds, target, recipe.model_copy(update={"precision": precision}), judge)
     start = quantized.program
     layers = trainable(start, quantized.patch_means)
     learnt = free_scales(start, target, layers, [])
     assert len(layers) == 4 and (learnt or precision == "int16")
-    parameters = Parameters(start, layers, learnt, 0, "cpu")
+    parameters = Parameters(start, layers, learnt, "cpu")
     assert parameters.program(parameters.zeros()).digest() == start.digest()
 
     vector = torch.randn(len(parameters.zeros()), generator=torch.Generator().manual_seed(0))
@@ -65,7 +67,7 @@ def test_no_amount_of_training_looks_like_a_damaged_scale(rewritten):
     model, recipe, judge, feeds = rewritten
     quantized = quantize(model, feeds, load_target("j6m"), recipe, judge)
     program, graph = quantized.program, quantized.float_model.graph
-    parameters = Parameters(program, quantized.patch_means, [], 0, "cpu")
+    parameters = Parameters(program, quantized.patch_means, [], "cpu")
     rows = [(program.integers[x, 1].ravel(), 0 * program.integers[x, 2]) for x in quantized.patch_means]
     halving = torch.tensor(-0.5 * np.concatenate([x for row in rows for x in row]), dtype=torch.float32)
     assert find_wrong_weights(graph, parameters.program(halving))
