@@ -14,7 +14,9 @@ import onnx_ir as ir
 
 from edgeexport.errors import UserError
 from edgeexport.graph import size
+from edgeexport.progress import note
 
+USUAL_EXCESS = 3  # of a measured peak over the lower bound
 KEPT_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Softmax", "GridSample")
 """Ops whose results no rule fuses away: calibration keeps them until its backward pass."""
 
@@ -66,6 +68,11 @@ class Footprint:
                 f"With the input {shapes}, this job needs an estimated {needed / 1e9:,.1f} GB of memory or "
                 f"more, but can get at most {limit / 1e9:,.1f} GB here. Give a smaller --shape, or use a "
                 "larger machine or container. Fewer samples do not help."
+            )
+        if self.weights and calibrates and needed * USUAL_EXCESS > limit:
+            note(
+                f"Warning: this job may take {needed * USUAL_EXCESS / 1e9:,.1f} GB (an estimate), and "
+                f"{limit / 1e9:,.1f} GB of memory are here. If it is killed, give a smaller --shape."
             )
 
 

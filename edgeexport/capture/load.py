@@ -37,13 +37,14 @@ def open_source(recipe: Recipe, module: "nn.Module | None" = None) -> Source:
 def _open_module(recipe: Recipe, module: "nn.Module | None") -> Source:
     import torch
 
-    from edgeexport.capture.factory import make_module
+    from edgeexport.capture.factory import forget_files, make_module
     from edgeexport.capture.module import ModuleSource, private_copy
     from edgeexport.capture.weights import load_weights
 
+    forget_files()
     if module is None:
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(recipe.seed)
+            torch.default_generator.manual_seed(recipe.seed)  # leaves the generators of GPUs alone
             module = make_module(recipe.model, **recipe.args)
         if recipe.weights is None and not recipe.seeded:
             note("No --weights given: the model keeps the weights that its factory gives it.")

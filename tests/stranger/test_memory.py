@@ -81,6 +81,13 @@ def test_a_dry_run_leaves_the_models_caches_alone(limit):
     assert edgeexport.benchmark(Attending(), shape=(1, 3, 8, 8)).estimate.macs == 2 * 3 * 64 * 64
 
 
+def test_a_job_near_the_limit_is_warned_of_and_runs(tmp_path, limit, capsys):
+    limit(1000)  # 16 inputs, 20 weights and 16 results need 464 bytes at the least
+    feeds = tiny.noise(2, input=(4, 4))
+    assert edgeexport.convert(tiny.seeded(nn.Linear(4, 4)), feeds, tmp_path / "out").check
+    assert "If it is killed" in capsys.readouterr().err
+
+
 def test_a_file_is_refused_by_its_graph_but_can_still_be_priced(tmp_path, limit):
     feeds = tiny.noise(2, image=(1, 3, 20, 20))
     save(tiny.captured(Attending(), feeds[0]), tmp_path / "model.onnx")

@@ -7,14 +7,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from edgeexport.capture.factory import make_module
 from tests.stranger.shell import edgeexport
 
 
-@pytest.mark.parametrize("model", ["Yolo", "Fcos", "CenterNet --set args.decode=false"])
+@pytest.mark.parametrize("model", ["Yolo", "Fcos"])
 def test_one_command_gives_a_passing_bundle(project, model):
     result = edgeexport(f"convert nets.py:{model} --calib photos -o out")
     assert result.stdout.startswith("PASSED")
     assert "No --weights given" in result.stderr
+
+
+def test_peaks_and_a_top_k_are_judged_as_detections(project):
+    result = edgeexport("convert nets.py:CenterNet --shape 1,3,48,64 -o out")
+    assert "'boxes': boxes_xyxy" in result.stderr and "agreement" in result.stdout
 
 
 def test_metadata_in_a_list_of_dicts_leads_to_a_wrapper_that_passes(project):
@@ -99,3 +105,17 @@ def test_habits_that_are_no_mistakes(project, code):
     (folder / "net.py").write_text(HEAD + code)
     report = json.loads(edgeexport(f"benchmark {folder}/net.py:build --shape 1,3,4,4 --json").stdout)
     assert sum(op["macs"] for op in report["ops"]) == 3 * 6 * 16
+
+
+def test_two_projects_in_one_process_keep_their_own_neighbours(project):
+    for name, width in (("a", 4), ("b", 5)):
+        Path(name).mkdir()
+        Path(name, "sizes.py").write_text(f"WIDTH = {width}")
+        Path(name, "net.py").write_text(HEAD + "import sizes; build = lambda: nn.Linear(1, sizes.WIDTH)")
+    assert [make_module(f"{name}/net.py:build").out_features for name in "aba"] == [4, 5, 4]
+
+
+def test_a_swap_beside_its_model_knows_its_classes(project):
+    code = "build = lambda: nn.Sequential(Net())\ndef same(old):\n    assert type(old) is Net\n    return old"
+    Path("net.py").write_text(HEAD + code)
+    edgeexport("benchmark net.py:build --shape 1,3,4,4 --set swaps.Net=net.py:same")

@@ -48,16 +48,14 @@ class Fcos(nn.Module):
 class CenterNet(nn.Module):
     """Peaks of a heatmap, and the best of them with their sizes."""
 
-    def __init__(self, decode=True):
+    def __init__(self):
         super().__init__()
-        self.body, self.decode = Pyramid(), decode
+        self.body = Pyramid()
         self.hm, self.wh = nn.Conv2d(16, 3, 1), nn.Conv2d(16, 2, 1)
 
     def forward(self, x):
         x = self.body(x)[0]
         heat, sizes = self.hm(x).sigmoid_().clamp(1e-4, 1 - 1e-4), self.wh(x).abs() + 4
-        if not self.decode:
-            return [{"hm": heat, "wh": sizes}]
         height, width = heat.shape[2:]
         peaks = heat * (nn.functional.max_pool2d(heat, 3, 1, 1) == heat).float()
         scores, best = peaks.flatten(1).topk(10)
