@@ -8,6 +8,7 @@ import pytest
 from torch import nn
 
 import edgeexport
+from benchmarks.fuzz.trial import examine
 from edgeexport.encoding import Encoding
 from edgeexport.errors import UserError
 from edgeexport.graph import HOST
@@ -18,7 +19,7 @@ from edgeexport.npu.target import load_target
 from edgeexport.ops import operands
 from tests.front import tiny
 from tests.ops.cases import CASES, case
-from tests.ops.graphs import build, min_max, noise, sqnr_db
+from tests.ops.graphs import build, encode, min_max, noise, sqnr_db
 
 pytest.importorskip("onnxruntime_qnn")
 
@@ -67,6 +68,40 @@ def test_legal_widths_compile_and_agree(name, reads, writes, tmp_path):
         program.stored[node.outputs[0]] = Encoding(np.array(2.0**-writes, np.float32), np.zeros((), types[0]))
     _assert_agrees(program, feeds, dump=tmp_path)
     assert node.op_type in IN_HALF_PRECISION or _float_ops(tmp_path) == []
+
+
+@pytest.mark.parametrize("name", [x for x in CASES if x.startswith(("Conv", "Gemm", "MatMul"))])
+def test_matrix_ops_give_the_same_integers_in_8_bits(name):
+    """Without a bias, which the compiler moves by one unit in a few channels."""
+    model, feeds = case(name)
+    node, program = model.graph[0], min_max(model, feeds, np.uint8)
+    if (node, 2) in program.integers:
+        program.integers[node, 2] *= 0
+    if "x1" in feeds:
+        program.read[node, 1] = encode(feeds["x1"], np.uint8, symmetric=True)
+    # Whole steps, since Qualcomm quantizes an 8-bit input in half precision.
+    encodings = [program.read[node, position] for position in range(len(feeds))]
+    feeds = {key: e.dequantize(e.quantize(x)) for (key, x), e in zip(feeds.items(), encodings, strict=True)}
+    found, expected = (
+        QnnBackend(write_qdq(program), HEXAGON).run(feeds),
+        Emulator(program, HEXAGON).run(feeds),
+    )
+    result = program.stored[node.outputs[0]]
+    np.testing.assert_array_equal(result.quantize(found["y0"]), result.quantize(expected["y0"]))
+
+
+@pytest.mark.parametrize(("low", "high"), [(0.5, 2), (-2, -0.5), (-1, 1)])
+def test_any_clip_after_a_layer_compiles_and_agrees(low, high, tmp_path):
+    samples = [{"x": noise(1, 4, 6, 6, seed=seed)} for seed in range(8)]
+    nodes = [
+        ("Conv", "x,w", "c", {}),
+        ("Clip", "c,low,high", "y", {}),
+        ("LayerNormalization", "x,b,b", "n", {}),
+        ("Clip", "n,low,high", "z", {}),
+    ]
+    constants = {"w": noise(4, 4, 1, 1), "b": noise(6), "low": np.float32(low), "high": np.float32(high)}
+    model = build(nodes, samples[0], constants, ["y", "z"])
+    assert examine(model, samples, tmp_path, "sa8775p", "int16", qnn=True).faults == []
 
 
 def _block():

@@ -220,6 +220,14 @@ CASES = [
         "Clip",
         lambda b, x: b.Min(b.Relu(x), weights(8)),
     ),
+    case(
+        arithmetic.split_clip,
+        MAP,
+        lambda b, x: b.Clip(b.Conv(x, weights(4, 4, 1, 1)), 0.25, 2.0),
+        "Conv Clip Max",
+        lambda b, x: b.Clip(b.Conv(x, weights(4, 4, 1, 1)), -0.25, 2.0),
+        target="sa8775p",
+    ),
     case(arithmetic.simple_power, TOKENS, lambda b, x: b.Pow(x, 2.0), "Mul", lambda b, x: b.Pow(x, 3.0)),
     case(
         arithmetic.drop_cast,

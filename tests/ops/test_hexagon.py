@@ -1,0 +1,30 @@
+"""What the Hexagon targets state about the chip. checks/test_qnn.py holds it against Qualcomm's compiler."""
+
+import math
+from fractions import Fraction
+
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from edgeexport.npu.target import load_target
+from edgeexport.ops.fixed import Coarse, Format
+from tests.ops.cases import case
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.floats(1e-7, 2), st.floats(-140, 140), st.integers(-(2**30), 2**30), st.integers(-128, 127))
+def test_the_coarse_rule_is_as_stated(ratio, level, bias, zero):
+    totals = [round(level / ratio) + step for step in range(-20, 20)]
+    mantissa, exponent = math.frexp(ratio)
+    eighths = [math.floor(total * Fraction(2) ** (exponent + 3)) + Fraction(1, 2) for total in totals]
+    expected = [min(max(round(n * round(mantissa * 4096) / (8 * 4096)) + zero, -128), 127) for n in eighths]
+    scale, one, zero_point, offset = torch.tensor([ratio, 1, zero, bias], dtype=torch.float64)
+    requantize = Coarse(12, 3).requantizer(scale, Format(one, zero_point, 8, -128, 127), offset)
+    assert requantize(torch.tensor(totals, dtype=torch.float64) - bias).tolist() == expected
+
+
+def test_only_a_1d_convolution_cannot_widen():
+    target = load_target("sa8775p")
+    assert ((8, 8), 16) in target.signatures(case("Conv")[0].graph[0])
+    assert ((8, 8), 16) not in target.signatures(case("Conv-1d")[0].graph[0])
