@@ -215,8 +215,8 @@ V2: dict[str, Any] = {
     "temporal": False,
     "can_bus": False,
 }
-V2_BEVFORMER = V2 | {"encoder": "bevformer", "grid": (100, 50)}
-OE = V2_BEVFORMER | {
+V2_BEVFORMER: dict[str, Any] = V2 | {"encoder": "bevformer", "grid": (100, 50)}
+OE: dict[str, Any] = V2_BEVFORMER | {
     "backbone": "henet",
     "frame": "ego",
     "sd_map": True,

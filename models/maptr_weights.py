@@ -89,8 +89,8 @@ def seed_maptr(model: "MapTR") -> "MapTR":
     if not head.refine:
         layers[steps[-1]] = (0.0, 0.5)
     # LSS sums its points, so its statistics need as many of them a cell as the full-size images give.
-    size = [max(2, round(side * max(model.grid.rows, model.grid.columns) / 200)) for side in FEATURES]
-    with model.img_backbone.register_forward_hook(lambda *call: [functional.interpolate(call[2][-1], size)]):
+    cells = [max(2, round(side * max(model.grid.rows, model.grid.columns) / 200)) for side in FEATURES]
+    with model.img_backbone.register_forward_hook(lambda *call: [functional.interpolate(call[2][-1], cells)]):
         seeded.standardize(model, lambda: model.predict(_example(model)), layers)
     if not head.refine:  # the small steps alone would leave all points in the middle
         for step in steps[:-1]:
