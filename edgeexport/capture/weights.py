@@ -98,7 +98,10 @@ def _read(path: Path) -> object:
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
-        with quiet(), torch.serialization.safe_globals([*METADATA_TYPES, *_skipped_in(path)]):
+        # On leaving, `safe_globals` forbids all that it was given, even what the caller had allowed.
+        allowed = torch.serialization.get_safe_globals()
+        extra = [entry for entry in (*METADATA_TYPES, *_skipped_in(path)) if entry not in allowed]
+        with quiet(), torch.serialization.safe_globals(extra):
             return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged file fails in many ways
         pickled = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.PickleError) else None

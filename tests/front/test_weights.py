@@ -53,3 +53,11 @@ def test_pickled_code_does_not_run(tmp_path):
     with pytest.raises(UserError, match="could run code"):
         load_weights(Classifier(), str(tmp_path / "w.pth"))
     assert not (tmp_path / "ran").exists()
+
+
+def test_what_the_caller_has_allowed_torch_to_load_stays_allowed(tmp_path):
+    torch.save(classifier().state_dict(), tmp_path / "net.pth")
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        before = set(torch.serialization.get_safe_globals())
+        load_weights(Classifier(), str(tmp_path / "net.pth"))
+        assert set(torch.serialization.get_safe_globals()) == before
