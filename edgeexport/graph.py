@@ -1,7 +1,7 @@
 """Reading and building static `onnx_ir` graphs, and the marks that we keep on their nodes."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,9 @@ GUARD = "edgeexport.guard"  # on a Gather whose index leaves its range if a cond
 
 Arrays = dict[str, np.ndarray]
 """The inputs or the outputs of one run, by name."""
+
+Backend = Callable[[Arrays], Arrays]
+"""Whatever runs a model, from its inputs to its outputs."""
 
 Edge = tuple[ir.Node, int]
 """A node and the position of one of its inputs."""

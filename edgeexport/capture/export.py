@@ -1,7 +1,6 @@
 """From a traced PyTorch program to a verified ONNX graph."""
 
 import contextlib
-import re
 import sys
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +11,7 @@ import onnx_ir as ir
 import torch
 
 from edgeexport.capture.assertions import drop_assertion_nodes
-from edgeexport.capture.static import is_user_code, make_static
+from edgeexport.capture.static import is_user_code, make_static, users_line
 from edgeexport.errors import UserError, first_line
 from edgeexport.graph import OPSET, Arrays
 from edgeexport.progress import quiet
@@ -55,8 +54,8 @@ def _root_cause(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
         text += str(error)
-    frames = [frame for frame in re.findall(r'File "([^"]+)", line (\d+)', text) if is_user_code(frame[0])]
-    return first_line(error) + "".join(f" See {Path(file).name}:{line}." for file, line in frames[-1:])
+    line = users_line(text)
+    return first_line(error) + (f" See {line}." if line else "")
 
 
 def blame(error: BaseException) -> str:

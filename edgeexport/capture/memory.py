@@ -14,7 +14,7 @@ from edgeexport.capture import attributes
 from edgeexport.capture.attributes import Attributes
 from edgeexport.capture.source import MEMORY, NEXT, difference
 from edgeexport.errors import UserError
-from edgeexport.graph import Arrays
+from edgeexport.graph import Arrays, Backend
 
 COUNTER = f"{MEMORY}frames"
 MOST_PHASES = 8
@@ -22,8 +22,6 @@ REMEDY = (
     "Keep the memory in tensors of fixed shape, with torch.where for its branches, or make it an input and "
     "an output of `forward` and name both under the recipe's `state`."
 )
-
-Run = Callable[[Arrays], Arrays]
 
 
 class Memory:
@@ -79,7 +77,7 @@ class Memory:
         }
 
 
-def find_memory(model: nn.Module, run: Run, example: Arrays) -> Memory | None:
+def find_memory(model: nn.Module, run: Backend, example: Arrays) -> Memory | None:
     """What `model` remembers, if its outputs depend on earlier calls of `run`. It is left as it was."""
     history = [attributes.copied(attributes.read(model))]
     paths: list[str] = []
@@ -126,7 +124,7 @@ def find_memory(model: nn.Module, run: Run, example: Arrays) -> Memory | None:
     return Memory(phases, read)
 
 
-def verify_memory(model: nn.Module, memory: Memory, run: Run, explicit: Run, example: Arrays) -> None:
+def verify_memory(model: nn.Module, memory: Memory, run: Backend, explicit: Backend, example: Arrays) -> None:
     """`explicit`, which takes and returns the state, must give what `run` gives frame after frame."""
     state = memory.initial
     for index in range(MOST_PHASES + 2):

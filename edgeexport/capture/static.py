@@ -71,11 +71,18 @@ def _origin_marks(node: ir.Node) -> dict[str, str]:
         module = re.sub(rf"^{WRAPPED}(\.|$)|^_empty_nn_module_stack.*", "", scopes[-1]) if scopes else ""
     else:
         module = _module_from_name(node.name or "")
-    frames = _FRAME.findall(props.get("pkg.torch.onnx.stack_trace", ""))
-    lines = [f"{PureWindowsPath(file).name}:{line}" for file, line in frames if is_user_code(file)]
-    marks = {MODULE: props.get(MODULE, module), SOURCE: props.get(SOURCE, lines[-1] if lines else "")}
+    line = users_line(props.get("pkg.torch.onnx.stack_trace", ""))
+    marks = {MODULE: props.get(MODULE, module), SOURCE: props.get(SOURCE, line)}
     marks[GUARD] = props.get(GUARD, "")
     return {key: text for key, text in marks.items() if text}
+
+
+def users_line(trace: str) -> str:
+    """The innermost "file.py:line" of the user's code in a printed stack trace; empty if there is none."""
+    lines = [
+        f"{PureWindowsPath(file).name}:{line}" for file, line in _FRAME.findall(trace) if is_user_code(file)
+    ]
+    return lines[-1] if lines else ""
 
 
 def is_user_code(file: str) -> bool:

@@ -1,10 +1,8 @@
-"""Records as samples of a model's inputs, and the split into calibration and held-out data."""
+"""Records as samples of a model's inputs."""
 
-import hashlib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 from PIL import Image
@@ -17,8 +15,6 @@ from edgeexport.data.sample import Lazy, Raw, Record, Region, Sample
 from edgeexport.errors import UserError, suggest
 from edgeexport.graph import Arrays
 from edgeexport.recipe import InputSpec, Recipe
-
-T = TypeVar("T")
 
 
 def fixed_rig(recipe: Recipe) -> Arrays:
@@ -187,50 +183,3 @@ def _conform(
     if not is_real and not np.array_equal(result, array):
         raise UserError(f"{what}: input '{name}' takes {spec.dtype}, which cannot hold these {array.dtype}.")
     return result, region
-
-
-def spread(items: Sequence[T], count: int) -> list[T]:
-    """Up to `count` items from all along the sequence, since neighbours tend to be alike."""
-    count = min(count, len(items))
-    return [items[index * len(items) // count] for index in range(count)]
-
-
-def split(items: Sequence[T], samples: int) -> tuple[list[T], list[T]]:
-    """Up to `samples` items to calibrate on, and the held-out quarter; empty only for a single item."""
-    count = max(len(items) // 4, 1) if len(items) > 1 else 0
-    held = {(index + 1) * len(items) // count - 1 for index in range(count)}
-    rest = [item for index, item in enumerate(items) if index not in held]
-    return spread(rest, samples), [items[index] for index in sorted(held)]
-
-
-def doubts(feeds: Iterable[Arrays], specs: Mapping[str, InputSpec], rig: Sequence[str] = ()) -> list[str]:
-    """What looks wrong with calibration data. Reading it all also finds a bad file before any long work."""
-    digests, rigs = [], set()
-    ranges = dict.fromkeys(specs, (math.inf, -math.inf))
-    for inputs in feeds:
-        digests.append(hashlib.sha1(b"".join(array.tobytes() for array in inputs.values())).digest())
-        rigs.add(b"".join(inputs[name].tobytes() for name in rig))
-        for name, (low, high) in ranges.items():
-            ranges[name] = min(low, float(inputs[name].min())), max(high, float(inputs[name].max()))
-    found = []
-    if rig and len(rigs) == 1:
-        found.append(
-            f"All calibration samples have the same {', '.join(rig)}, so the ranges may not hold on another "
-            "rig. Calibrate on several, or fix the value under `rig`."
-        )
-    if len(set(digests)) * 2 <= len(digests):
-        found.append(
-            f"Only {len(set(digests))} of the {len(digests)} calibration samples differ. "
-            "Calibrate on varied data."
-        )
-    for name, (low, high) in ranges.items():
-        image = specs[name].image
-        if image is not None and specs[name].dtype != "uint8":
-            ends = images.normalize(np.array([[[0, 255]]] * len(image.mean), np.uint8), image)
-            least, most = float(ends.min()), float(ends.max())
-            if low < least - (most - least) / 2 or high > most + (most - least) / 2:
-                found.append(
-                    f"Input '{name}' spans {low:.3g} to {high:.3g}, but normalized pictures span {least:.3g} "
-                    f"to {most:.3g}. Float arrays are fed as they are: normalize them, or save them as uint8."
-                )
-    return found

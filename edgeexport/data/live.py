@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from PIL.Image import Image
 
-from edgeexport.data.dataset import spread
 from edgeexport.data.files import read_file, write_arrays
 from edgeexport.data.frame import Frame
 from edgeexport.data.images import as_shown
 from edgeexport.data.sample import Record
+from edgeexport.data.split import spread
 from edgeexport.errors import UserError
 
 

@@ -7,9 +7,9 @@ from pathlib import PurePosixPath
 
 import numpy as np
 
-from edgeexport.data.dataset import split, spread
 from edgeexport.data.inputs import describe
 from edgeexport.data.sample import Record
+from edgeexport.data.split import split, spread
 from edgeexport.errors import UserError, suggest
 from edgeexport.graph import Arrays
 from edgeexport.recipe import Recipe

@@ -15,7 +15,8 @@ import onnx_ir as ir
 from edgeexport import bundle
 from edgeexport.capture.load import capture
 from edgeexport.capture.onnx_file import load_onnx
-from edgeexport.data.dataset import Loader, doubts
+from edgeexport.data.dataset import Loader
+from edgeexport.data.doubts import doubts
 from edgeexport.data.sample import Lazy, Record
 from edgeexport.data.sequences import split_sequences
 from edgeexport.errors import UserError

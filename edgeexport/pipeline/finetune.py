@@ -8,9 +8,10 @@ from typing import Unpack
 
 from edgeexport import processes
 from edgeexport.bundle import Draft
-from edgeexport.data.dataset import Loader, spread
+from edgeexport.data.dataset import Loader
 from edgeexport.data.sample import Record
 from edgeexport.data.sequences import sequences_of
+from edgeexport.data.split import set_aside, spread
 from edgeexport.errors import UserError
 from edgeexport.pipeline.convert import Tune, output_folder, write_bundle
 from edgeexport.pipeline.job import Data, Job, Location, Model, Options
@@ -63,11 +64,7 @@ def split_for_training(records: Sequence[Record], recipe: Recipe) -> tuple[list[
         groups = [list(records[:cut]), list(records[cut:])] if recipe.state else [[x] for x in records]
     wanted = math.ceil(settings.validation_samples * len(groups) / len(records))
     count = max(min(wanted, len(groups) // 4), 1)
-    chosen = {(index + 1) * len(groups) // count - 1 for index in range(count)}
-    training, validation = (
-        [*itertools.chain(*(x for index, x in enumerate(groups) if (index in chosen) == side))]
-        for side in (False, True)
-    )
+    training, validation = ([*itertools.chain(*side)] for side in set_aside(groups, count))
     most = min(settings.samples, settings.steps * settings.batch)
     if recipe.state:  # no frame may be skipped
         return training[:most], validation

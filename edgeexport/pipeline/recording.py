@@ -14,7 +14,7 @@ from edgeexport.data.files import read_arrays, write_arrays
 from edgeexport.data.sample import Lazy, Record, Sample
 from edgeexport.data.sequences import State, sequences_of
 from edgeexport.errors import UserError
-from edgeexport.graph import Arrays
+from edgeexport.graph import Arrays, Backend
 from edgeexport.processes import pooled, share
 from edgeexport.progress import track
 from edgeexport.recipe import Recipe
@@ -23,8 +23,6 @@ from edgeexport.verify.check import Check
 from edgeexport.verify.drift import add_drift
 
 EXACT_SAMPLES = 4  # that are run once more, with the true geometry of their frame in place of the rig's
-
-Backend = Callable[[Arrays], Arrays]
 
 
 class Recording:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from torch import Tensor
 
 from edgeexport.data.sample import Lazy
-from edgeexport.graph import Arrays
+from edgeexport.graph import Arrays, Backend
 from edgeexport.npu.emulator import Emulator
 from edgeexport.npu.program import Program
 from edgeexport.npu.target import Target
@@ -21,8 +21,6 @@ from edgeexport.quantize.overrides import restrict_widths
 from edgeexport.quantize.search import CurvePoint, find_plan, fit_latency, room, trace_curve
 from edgeexport.recipe import Recipe
 from edgeexport.verify import Judge, Verdict
-
-Backend = Callable[[Arrays], Arrays]
 
 
 @dataclass

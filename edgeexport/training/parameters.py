@@ -131,10 +131,7 @@ class Parameters:
         *changes, logarithms = vector.split(self._sizes)
         growth, one = (logarithms * SCALE_STEP).exp(), vector.new_ones(())
         factors = {encoding: growth[index] for encoding, index in self._learnt.items()}
-        for encoding in self._learnt:  # a widened tensor keeps its numbers in the high byte
-            wide = np.dtype(encoding.zero_point.dtype.name.replace("8", "16"))
-            twin = Encoding(encoding.scale / np.float32(256), np.array(int(encoding.zero_point) * 256, wide))
-            factors[twin] = factors[encoding]
+        factors |= {encoding.widened(): factor for encoding, factor in factors.items()}
         integers = [
             layer.levels(weight, bias, factors.get(self._program.read[layer.node, 0], one))
             for layer, weight, bias in zip(self._layers, changes[::2], changes[1::2], strict=True)
