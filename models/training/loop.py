@@ -29,7 +29,7 @@ class Schedule:
 
 def fit(objective: Objective, batches: Iterator[Batch], schedule: Schedule) -> Iterator[dict[str, float]]:
     """Train, and after each step give its losses."""
-    objective.train().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    objective.train().to(memory_format=torch.channels_last)
     _convolve_in_bfloat16(objective.model)
     optimizers = _optimizers(objective, schedule)
     parameters = list(objective.parameters())

@@ -35,8 +35,8 @@ class Run:
 
 RUNS = {
     "maptroe_small": Run(MapObjective, Schedule(steps=3000, batch=4, rate=5e-3)),
-    "petr_small": Run(PetrObjective, Schedule(steps=4000, batch=4, rate=4e-3)),
-    "sparse4d_small": Run(Sparse4DObjective, Schedule(steps=3000, batch=4, rate=4e-3)),
+    "petr_small": Run(PetrObjective, Schedule(steps=2000, batch=4, rate=4e-3)),
+    "sparse4d_small": Run(Sparse4DObjective, Schedule(steps=2000, batch=4, rate=4e-3)),
 }
 
 
