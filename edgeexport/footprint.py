@@ -6,7 +6,7 @@ The estimate is a lower bound and the limit an upper one, so a job that would fi
 import contextlib
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,7 +46,7 @@ def _cgroup_limits(root: Path) -> Iterator[int]:
 class Footprint:
     """Numbers of elements."""
 
-    inputs: dict[str, Sequence[int]]  # their shapes
+    inputs: Mapping[str, Sequence[int]]  # their shapes
     weights: int = 0
     largest: int = 0  # of the tensors that one run computes
     kept: int = 0  # in all results of KEPT_OPS
@@ -76,9 +76,9 @@ class Footprint:
             )
 
 
-def of_graph(graph: ir.Graph, steady: Iterable[str] = ()) -> Footprint:
+def of_graph(graph: ir.Graph, steady: Container[str] = ()) -> Footprint:
     """Of a source graph. What follows from constants and `steady` inputs alone is left out: it is folded."""
-    varying = {value for value in graph.inputs if value.name not in steady}
+    varying = {value for value in graph.inputs if str(value.name) not in steady}
     results = []
     for node in graph:
         if node.op_type != "Shape" and varying.intersection(node.inputs):

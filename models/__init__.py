@@ -1,1 +1,1 @@
-"""Reference models in plain PyTorch, written as their papers describe them, and the blocks that they share."""
+"""Reference models in plain PyTorch, written as their papers describe them, and their shared blocks."""

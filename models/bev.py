@@ -78,7 +78,7 @@ class SdMapFusion(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         widths = (1, width // 4, width // 2, width)
-        self.encoder = nn.Sequential(*(conv_norm_relu(*widths[i : i + 2]) for i in range(3)))
+        self.encoder = nn.Sequential(*(conv_norm_relu(widths[i], widths[i + 1]) for i in range(3)))
         self.fusion = nn.Sequential(conv_norm_relu(2 * width, width), conv_norm_relu(width, width))
 
     def forward(self, bev: Tensor, sd_map: Tensor) -> Tensor:

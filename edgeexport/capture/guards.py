@@ -13,9 +13,13 @@ def require(holds: Tensor, name: str, message: str) -> Tensor:
     Ours give the `message`. Others report an index out of range in a Gather with this `name`.
     """
     if torch.compiler.is_exporting():
-        attributes = {"name": name, "message": message}
         return torch.onnx.ops.symbolic(
-            f"{OWN_DOMAIN}::Require", (holds,), attributes, dtype=torch.int64, shape=(), version=1
+            f"{OWN_DOMAIN}::Require",
+            (holds,),
+            {"name": name, "message": message},
+            dtype=torch.int64,
+            shape=(),
+            version=1,
         )
     if not holds:
         raise UserError(message)

@@ -68,7 +68,7 @@ class Pricer:
         return [at_widths(self.work(node)[0], signature, traffic, self.target.rates), *steps]
 
     def widens_operands(self, node: ir.Node) -> bool:
-        """A fused Add scales its other operand to the accumulator anyway, so it needs no conversion to 16 bits."""
+        """A fused Add scales its other operand to the accumulator anyway, so it widens it for free."""
         return node.op_type == "Add" and node in self.fused and not self.target.fusion.converts_results
 
     def is_free(self, node: ir.Node) -> bool:

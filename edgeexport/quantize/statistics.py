@@ -67,7 +67,8 @@ def gather_statistics(
             seen.low, seen.high = seen.low.minimum(low), seen.high.maximum(high)
             seen.mean = seen.mean + mean / len(feeds)
         for layer in work.layers.values():
-            layer.observe(*patches.pop(0), device)
+            rows, sums = patches.pop(0)
+            layer.observe(rows, sums, device)
         if len(references) < KEPT_SAMPLES:
             references.append(outputs)
     for layer in work.layers.values():

@@ -158,10 +158,10 @@ def free_scales(
         if (node, index) in program.integers or has_fixed_bias or target.encoding_rule(node, index):
             bound.add(encoding)
     for value, encoding in program.stored.items():
-        node = value.producer()
-        assert node is not None
-        clips = node.op_type == "Clip" and clip_bounds(node) != (0.0, np.inf)  # at whole steps
-        if clips or target.encoding_rule(node, None):
+        writer = value.producer()
+        assert writer is not None
+        clips = writer.op_type == "Clip" and clip_bounds(writer) != (0.0, np.inf)  # at whole steps
+        if clips or target.encoding_rule(writer, None):
             bound.add(encoding)
     encodings = dict.fromkeys([*program.stored.values(), *program.read.values()])
     narrow = [encoding for encoding in encodings if encoding.bits == 8 and encoding not in bound]

@@ -65,4 +65,5 @@ def _course(figure: Figure, spans: Sequence[Span]) -> str:
         for span in spans
         if figure.name in span.figures
     )
-    return f"Drift, as free-running {figure.name} ({figure.unit}) by frame: {', '.join(steps) or 'too few objects'}."
+    course = ", ".join(steps) or "too few objects"
+    return f"Drift, as free-running {figure.name} ({figure.unit}) by frame: {course}."
