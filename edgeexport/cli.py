@@ -271,7 +271,12 @@ def fit(timings: Path, target: str, out: Path) -> None:
     from edgeexport.pipeline.benchmark import benchmark
 
     rows = read_timings(timings)
-    estimates = [benchmark(row.model, target=target, precision=row.precision).estimate for row in rows]
+    estimates = []
+    for row in rows:
+        try:
+            estimates.append(benchmark(row.model, target=target, precision=row.precision).estimate)
+        except UserError as error:
+            raise UserError(f"{timings}, the row of '{row.label}': {error}") from error
     click.echo(fit_board(rows, estimates, target, out).table())
 
 

@@ -81,6 +81,8 @@ def _check_bare_model(name: str) -> None:
         remedy = f" A checkpoint holds no graph: give file.py:factory, with --weights {name}."
     elif (Path(name) / "recipe.yaml").is_file():
         remedy = f" To convert a bundle again, give {Path(name) / 'recipe.yaml'}."
+    elif not suffix and os.sep in name:
+        remedy = " No such bundle or recipe exists: check the path."
     elif suffix or ":" in name:
         remedy = " Write a factory as in net.py:build, and its arguments as --set args.NAME=VALUE."
     else:

@@ -11,6 +11,15 @@ from pydantic import BaseModel, ValidationError
 
 from edgeexport.errors import UserError, suggest
 
+# By what PyYAML's message holds, which quotes the line.
+_REMEDIES = {
+    "alias": " Put quotes around a pattern that starts with *.",
+    r"'\t'": " Indent with spaces, not tabs.",
+    "'`'": " Remove the lines of backticks.",
+    "mapping values": " Check the indentation here and above, and that a plain space follows each colon.",
+    "escape": " Write paths with / or in single quotes.",
+}
+
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
@@ -44,9 +53,9 @@ def parse_yaml(text: str | bytes, what: str) -> Any:
         return yaml.load(text, Loader=_Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " Put quotes around a pattern that starts with *." if "alias" in str(error) else ""
+        hint = next((remedy for sign, remedy in _REMEDIES.items() if sign in str(error)), "")
         raise UserError(f"{what}{line}: not valid YAML: {error.problem}.{hint}") from None
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         reason = str(error).splitlines()[0]
         raise UserError(f"{what}: expected YAML text in UTF-8, found {reason}.") from None
 

@@ -53,7 +53,10 @@ def read_annotations(file: Path, folder: Path) -> dict[Path, Labels | None]:
     try:
         content = _File.model_validate(json.loads(file.read_bytes()))
     except ValidationError as error:
-        raise UserError(f"{file} is not in COCO's format: {explain(error, _File)[:300]}") from None
+        raise UserError(
+            f"{file} is not in COCO's format: {explain(error, _File)[:300]} "
+            "Mend it, or move it away to use the pictures without labels."
+        ) from None
     except ValueError as error:
         raise UserError(f"{file} is not valid JSON: {error}. Mend it, or move it away.") from None
     objects = defaultdict(list)

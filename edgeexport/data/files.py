@@ -13,6 +13,7 @@ import numpy as np
 from edgeexport.data import coco, images, nuscenes
 from edgeexport.data.sample import Labels, Raw, Record
 from edgeexport.errors import UserError, first_line, suggest
+from edgeexport.progress import note
 
 ARRAY_SUFFIXES = (".npy", ".npz")
 
@@ -33,7 +34,9 @@ def find_records(path: Path) -> list[Record]:
     if annotations is not None:
         files = coco.read_annotations(annotations, folder)
     elif path.is_dir():
-        files = dict.fromkeys(_samples(path.glob("*"), path) or _samples(path.rglob("*"), path))
+        # Only the last pattern follows links to folders.
+        found = next(filter(None, (_samples(path.glob(x), path) for x in ("*", "**/*", "*/**/*"))), [])
+        files = dict.fromkeys(_without_labels(found))
     else:
         files = {path: None} if _is_sample(path) else {}
     if not files:
@@ -69,6 +72,16 @@ def _samples(paths: Iterable[Path], folder: Path) -> list[Path]:
         return any(part.startswith(".") or part == "__MACOSX" for part in path.relative_to(folder).parts)
 
     return [path for path in paths if _is_sample(path) and not hidden(path)]
+
+
+def _without_labels(files: list[Path]) -> list[Path]:
+    """If each .npy file is named after a picture beside it, it describes that picture."""
+    pictures = {file.with_suffix("") for file in files if file.suffix.lower() in images.SUFFIXES}
+    arrays = {file for file in files if file.suffix.lower() == ".npy"}
+    if not arrays or any(file.with_suffix("") not in pictures for file in arrays):
+        return files
+    note(f"Skipping {len(arrays)} .npy files as labels, since each lies beside a picture of its name.")
+    return [file for file in files if file not in arrays]
 
 
 def _natural(path: Path) -> tuple[list[int | str], str]:

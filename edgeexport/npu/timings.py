@@ -11,6 +11,7 @@ from pathlib import Path
 from edgeexport.errors import UserError
 
 COLUMNS = {"source": "model", "latency": "latency_ms", "ms": "latency_ms", "time_ms": "latency_ms"}
+HEADER = re.compile(r'(^|[,;\t])[\s"]*(model|source)[\s"]*([,;\t]|$)', re.IGNORECASE)
 EXPECTED = "a header with 'model' and with 'latency_ms', 'fps' or both"
 
 
@@ -25,16 +26,20 @@ class Timing:
 
 
 def read_timings(path: str | Path) -> list[Timing]:
-    """Takes commas, semicolons or tabs, decimal commas, byte order marks and blank rows."""
+    """Takes commas, semicolons or tabs, decimal commas, byte order marks, titles and blank rows."""
     path = Path(path)
     text = re.sub(r"\Asep=.\r?\n", "\n", _decode(path))
-    heading = next((line for line in text.splitlines() if line.strip(",;\t ")), "")
+    lines = text.splitlines()
+    is_header = [HEADER.search(line) is not None for line in lines]
+    above = is_header.index(True) if any(is_header) else 0  # titles and notes
+    heading = next((line for line in lines[above:] if line.strip(",;\t ")), "")
     delimiter = max(",;\t", key=heading.count)
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     try:
         rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
     except csv.Error as error:
         raise UserError(f"{path} cannot be read as CSV ({error}). Save the sheet as CSV.") from None
+    rows = [row for row in rows if row[0] > above]
     header = [re.sub(r"\W+", "_", cell.lower()).strip("_") for cell in rows[0][1]] if rows else []
     header = [name if COLUMNS.get(name) in header else COLUMNS.get(name, name) for name in header]
     if "model" not in header or not {"latency_ms", "fps"} & set(header):
@@ -52,8 +57,9 @@ def read_timings(path: str | Path) -> list[Timing]:
             raise UserError(
                 f"{where}: expected a model and its latency_ms or fps. Fill in or delete the row."
             )
+        precision = row.get("precision", "").lower() or None
         model = _beside(path, row["model"])
-        timings.append(Timing(model, row["model"], row.get("precision") or None, latency, fps, row))
+        timings.append(Timing(model, row["model"], precision, latency, fps, row))
     return timings
 
 

@@ -36,6 +36,7 @@ Model: TypeAlias = "Location | nn.Module"
 Data: TypeAlias = Location | Iterable[Any]
 Shapes: TypeAlias = Sequence[int] | Mapping[str | int, Sequence[int]]
 
+MOST_BUILTIN = 1024  # samples; more of the same few photos would only fill the disk
 MOST_GROWTH = 300  # from the inputs to one run of a model; smaller inputs are not worth a dry run
 BUILTIN_NOTE = "Calibrated on {}. Give your own data with --calib for a result that holds on it."
 SPARE_PHOTOS = 96  # more than calibration needs, since a quarter of them make a steadier check
@@ -134,7 +135,7 @@ def recipe_data(recipe: Recipe, scratch: Path) -> list[Record]:
     """The data that a recipe names. The built-in photos are painted into `scratch`."""
     if recipe.calibration.data is not None:
         return stored_data(recipe.calibration.data)
-    count = math.ceil(recipe.calibration.samples * 4 / 3)  # a quarter is held out
+    count = min(math.ceil(recipe.calibration.samples * 4 / 3), MOST_BUILTIN)  # a quarter is held out
     if is_driving(recipe.inputs):
         frames = min(max(count // 4, 2), 6) if recipe.state else 1  # each scene has another road and rig
         return drive.records(math.ceil(count / frames), frames, recipe.seed)

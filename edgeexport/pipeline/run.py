@@ -68,7 +68,7 @@ def run(
     if dump:
         (out / "dump" / "encodings.json").write_text(json.dumps(tensors.encodings, indent=1) + "\n")
     if draw and not drawn:
-        note("Nothing was drawn: --draw needs image files as data.")
+        note("Nothing was drawn: --draw needs image files as data, and outputs such as boxes or classes.")
     return files
 
 

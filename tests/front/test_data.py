@@ -32,6 +32,22 @@ def test_folder_order_and_clutter(tmp_path):
     assert [record.name for record in find_records(tmp_path)] == ["f2", "f10", "街 道"]
 
 
+def test_arrays_named_after_the_pictures_are_labels(tmp_path):
+    np.save(write_images(tmp_path, 2) / "1.npy", np.ones((2, 5)))
+    assert [record.path.name for record in find_records(tmp_path)] == ["0.png", "1.png"]
+
+
+def test_files_of_one_stem_keep_their_suffixes(tmp_path):
+    Image.new("RGB", (4, 4)).save(write_images(tmp_path, 1) / "0.jpg")
+    assert [record.name for record in find_records(tmp_path)] == ["0.jpg", "0.png"]
+
+
+def test_a_link_to_the_folder_of_pictures(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/val").symlink_to(write_images(tmp_path / "elsewhere", 1))
+    assert [record.name for record in find_records(tmp_path / "data")] == ["val/0"]
+
+
 def test_class_folders(tmp_path):
     for name in ("cat", "dog", ".cache"):
         write_images(tmp_path / name, 1)
@@ -59,10 +75,10 @@ def test_exif_rotation(tmp_path):
 def test_a_red_image_is_the_same_tensor_as_png_and_as_array(tmp_path):
     red = Image.new("RGB", (9, 7), "red")
     red.save(tmp_path / "a.png")
-    np.save(tmp_path / "a.npy", np.asarray(red))
+    np.save(tmp_path / "0.npy", np.asarray(red))
     image = {"color": "bgr", "mean": [0.5], "std": [0.25]}
     array, picture = load(tmp_path, inputs={"x": {"shape": [1, 3, 4, 6], "image": image}})
-    assert (array.name, picture.name) == ("a.npy", "a.png")
+    assert (array.name, picture.name) == ("0", "a")
     np.testing.assert_array_equal(array.inputs["x"], picture.inputs["x"])
     assert picture.inputs["x"][0, :, 0, 0].tolist() == [-2, -2, 2]
 

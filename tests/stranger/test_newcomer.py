@@ -1,8 +1,11 @@
 """Detectors from another project, and the mistakes that people make on the way to their bundle."""
 
+import csv
+import io
 import json
 import re
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -119,3 +122,16 @@ def test_a_swap_beside_its_model_knows_its_classes(project):
     code = "build = lambda: nn.Sequential(Net())\ndef same(old):\n    assert type(old) is Net\n    return old"
     Path("net.py").write_text(HEAD + code)
     edgeexport("benchmark net.py:build --shape 1,3,4,4 --set swaps.Net=net.py:same")
+
+
+def test_awkward_module_and_file_names_stay_text(project):
+    name = "=1+1,<img src=x onerror=alert(1)>]]>&"
+    Path("net.py").write_text(HEAD + f"build = nn.Sequential(); build.add_module({name!r}, Net())")
+    Path("photos/7.png").rename(f"photos/{name}.png")
+    edgeexport("convert net.py:build --calib photos --set accuracy.sqnr_db=200 -o out", 1)
+    page = Path("out/report.html").read_text(encoding="utf-8")
+    assert "<img src=x" not in page and "&lt;img src=x" in page
+    edgeexport("check out --junit result.xml", 1)
+    assert name in ElementTree.parse("result.xml").find(".//failure").text
+    rows = csv.DictReader(io.StringIO(edgeexport("benchmark out --csv").stdout))
+    assert f"'{name}" in {row["module"] for row in rows}
