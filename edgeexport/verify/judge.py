@@ -15,7 +15,7 @@ from edgeexport.verify.agreement import Agreement
 from edgeexport.verify.channels import Channels, channels_of
 from edgeexport.verify.detections import Head, find_heads
 from edgeexport.verify.features import detection_features, tensor_features
-from edgeexport.verify.rows import find_row_sets
+from edgeexport.verify.rows import RowSet, find_row_sets
 from edgeexport.verify.tensors import ExactTally, RealTally
 from edgeexport.verify.verdict import Bootstrap, Verdict
 
@@ -104,7 +104,7 @@ class Judge:
                 _require_alike(name, reference, candidate)
                 reference[name], candidate[name] = tally.finite(name, reference[name], candidate[name])
             if not tally.samples:
-                tally.start(self.outputs, self.heads(reference), reference)
+                tally.start(self.outputs, self.heads(reference), self._row_sets, reference)
             for rows in self._row_sets:
                 tally.missing += [(tally.samples, *row) for row in rows.missing(reference, candidate)]
             tally.add(reference, self.aligned(reference, candidate))
@@ -146,12 +146,15 @@ class _Tally:
             str, tuple[int, str]
         ] = {}  # output: the first sample that is not finite, and where
 
-    def start(self, kinds: Mapping[str, OutputSpec], heads: list[Head], reference: Arrays) -> None:
+    def start(
+        self, kinds: Mapping[str, OutputSpec], heads: list[Head], row_sets: list[RowSet], reference: Arrays
+    ) -> None:
         self.kinds, self.agreements = kinds, [Agreement(head) for head in heads]
         for name, spec in kinds.items():
             array, classes = reference[name], spec.kind in ("class_logits", "class_scores")
+            cut = next((rows.near_cut(array.shape) for rows in row_sets if name in rows.outputs), {})
             self.tensors[name] = (
-                RealTally(name, array.shape, classes) if array.dtype.kind == "f" else ExactTally(name)
+                RealTally(name, array.shape, classes, cut) if array.dtype.kind == "f" else ExactTally(name)
             )
 
     def finite(

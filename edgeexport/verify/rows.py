@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from edgeexport.graph import Arrays, constant, optional
 
-EXCHANGED = 0.1  # of the rows of a state: near the cut, near-ties keep other rows
+EXCHANGED = 0.1  # of the rows: near the cut, near-ties keep other rows
 STANDS_OUT = 100  # times the median row's squared error, from which a row's error is no longer noise
 ALIKE = 1e-3  # rows that are closer than this, where unrelated ones are 1 apart, are the same object
 
@@ -56,6 +56,11 @@ class RowSet:
                 )
                 yield from ((members, row) for row in _missing(want, got))
 
+    def near_cut(self, shape: tuple[int, ...]) -> dict[int, slice]:
+        """Where an output of this shape holds the rows that near-ties may exchange, by axis."""
+        axis = _row_axis(shape, self.length, self.axis)
+        return {} if axis is None else {axis: slice(self.length - int(EXCHANGED * self.length), None)}
+
     def _groups(self, reference: Arrays) -> list[tuple[list[str], int]]:
         """Outputs with the same number of lists of rows share an order."""
         groups: dict[int, list[str]] = {}
@@ -70,7 +75,7 @@ def _missing(want: list[np.ndarray], got: list[np.ndarray]) -> list[int]:
     """The reference's rows that nothing resembles. Among hundreds of rows, SQNR hardly notices one.
 
     Noise on the scores that moves rows by some places can push as many over the cut. Those are left to SQNR,
-    though never the better half.
+    within the share `EXCHANGED`.
     """
     # Integers that repeat, such as classes, do not tell which object a row is.
     telling = [
@@ -87,7 +92,7 @@ def _missing(want: list[np.ndarray], got: list[np.ndarray]) -> list[int]:
     absent = error > np.maximum(within.min(1) / 2, max(STANDS_OUT * float(np.median(error)), ALIKE))
     distinct = ~absent & (within.min(1) > ALIKE)
     moved = np.abs(across.argmin(1) - ranks)[distinct].max(initial=0)
-    return ranks[absent & (ranks < max(len(ranks) - 2 * moved - 1, len(ranks) / 2))].tolist()
+    return ranks[absent & (ranks < max(len(ranks) - 2 * moved - 1, (1 - EXCHANGED) * len(ranks)))].tolist()
 
 
 def _row_axis(shape: tuple[int, ...], length: int, preferred: int) -> int | None:

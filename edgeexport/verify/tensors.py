@@ -1,5 +1,7 @@
 """Element-by-element comparison of one output."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from edgeexport.recipe import Accuracy
@@ -16,8 +18,10 @@ def _share(tally: list[tuple[int, int]], draws: np.ndarray) -> np.ndarray:
 class RealTally:
     """SQNR and lost channels of a float output, and top-1 agreement if it scores classes."""
 
-    def __init__(self, name: str, shape: tuple[int, ...], classes: bool) -> None:
-        self.name = name
+    def __init__(
+        self, name: str, shape: tuple[int, ...], classes: bool, near_cut: Mapping[int, slice]
+    ) -> None:
+        self.name, self._near_cut = name, near_cut
         self.channels = channels_of(shape)
         # Maps of class scores are [batch, classes, height, width]; rows of them have the classes last.
         self._class_axis = (1 if len(shape) > 3 else -1) if classes and shape else None
@@ -55,7 +59,7 @@ class RealTally:
         return figures
 
     def faults(self) -> list[str]:
-        losses = [(channels.axis, channels.lost()) for channels in self.channels]
+        losses = [(x.axis, x.lost(self._near_cut.get(x.axis, slice(0)))) for x in self.channels]
         axis, lost = max(losses, key=lambda loss: loss[1].mean(), default=(0, np.zeros(0)))
         indices = np.flatnonzero(lost)
         if not len(indices):

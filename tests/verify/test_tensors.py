@@ -105,7 +105,7 @@ def test_rows_after_a_top_k_are_a_set():
 
 
 @pytest.mark.parametrize("shuffled", [False, True])
-@pytest.mark.parametrize(("row", "passed"), [(None, True), (0, False), (140, False), (299, True)])
+@pytest.mark.parametrize(("row", "passed"), [(None, True), (0, False), (260, False), (299, True)])
 def test_one_missing_row_among_hundreds_fails_unless_it_is_at_the_cut(shuffled, row, passed):
     x, k = ir.val("x"), ir.val("k", const_value=ir.tensor(np.array([300])))
     top = ir.node("TopK", [x, k], {"axis": 1}, num_outputs=2)
@@ -119,6 +119,7 @@ def test_one_missing_row_among_hundreds_fails_unless_it_is_at_the_cut(shuffled, 
         export["y"] = export["y"][:, rng.permutation(300)]
     verdict = compare(pairs, graph)
     assert verdict.figures[0].value > 25 and verdict.passed == passed
+    assert compare(pairs[3:4], graph, sqnr_db=15).passed == passed
     assert passed or (f"sample 4 the export has nothing like row {row} of 'y'" in verdict.faults[0])
 
 
