@@ -32,6 +32,8 @@ class AssertionReplay(TorchFunctionMode):
     ) -> Any:
         if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0].detach()  # the same values; `.data` would hide them from the tracer
+        if func is torch._assert and torch.compiler.is_exporting():
+            return None
         site = _assertion_site() if getattr(func, "__name__", "") in _READS else None
         if site in self._answers and torch.compiler.is_exporting():
             return self._answers[site]

@@ -16,7 +16,7 @@ from edgeexport.rewrite.draft import Draft
 from edgeexport.rewrite.elements import compact
 from edgeexport.rewrite.layers import ACTIVATIONS, Layer
 from edgeexport.rewrite.layout import inverse, permutation
-from edgeexport.rewrite.match import attribute, axis_of, made_by, made_for_one, read_by
+from edgeexport.rewrite.match import attribute, axis_of, made_by, made_for_one, read_by, scalar
 from edgeexport.rewrite.rule import Decline, Replacement, Stage, rule
 from edgeexport.rewrite.sampling import centres, sample
 
@@ -223,4 +223,17 @@ def centre_grid(node: ir.Node, b: Draft) -> Replacement:
     return b.reshape(_look_up(b, maps, index), shape(node.outputs[0]))
 
 
-RULES = (gather_rows, select_first, gather_by_sampling, centre_grid)
+@rule("i mod n = i, for the place i of a largest among n", "Mod", stage=Stage.CLEAN)
+def drop_index_wrap(node: ir.Node, b: Draft) -> Replacement:
+    index, length = operand(node, 0), scalar(node.inputs[1])
+    source = index
+    while move := made_by(source, "Reshape", "Transpose", "Slice", "Expand", "Tile"):
+        source = operand(move, 0)
+    choice = made_by(source, "TopK", "ArgMax", "ArgMin")
+    if choice is None or source is not choice.outputs[-1] or length is None:
+        return None
+    choices = shape(choice.inputs[0])[axis_of(choice, -1 if choice.op_type == "TopK" else 0)]
+    return b.expand(index, shape(node.outputs[0])) if choices <= length else None
+
+
+RULES = (drop_index_wrap, gather_rows, select_first, gather_by_sampling, centre_grid)

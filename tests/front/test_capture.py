@@ -79,6 +79,7 @@ def careful(x):
     if (x > 50).any():
         raise ValueError("too large")
     torch._check_tensor_all(x < 100)
+    torch._assert(x.max() < 100, "too large")
     torch._assert_async((x < 100).all())
     return x.data.relu()
 

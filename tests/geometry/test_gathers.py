@@ -7,6 +7,7 @@ from edgeexport.graph import shape
 from edgeexport.rewrite.gathers import (
     LONGEST_AXIS,
     centre_grid,
+    drop_index_wrap,
     gather_by_sampling,
     gather_rows,
     select_first,
@@ -126,6 +127,14 @@ def test_repeated_indices_gather_rows(repeat):
 
     feeds = {"x": weights(1, 50, 64), "i": np.array([7, -1, 0]).reshape(1, 3, 1)}
     assert "GatherElements" not in ops(assert_fires(gather_rows, build(select, **feeds), feeds=feeds))
+
+
+def test_only_a_wrap_that_cannot_change_a_chosen_index_goes():
+    def wrapped(length):
+        return build(lambda b, x: b.Mod(b.Reshape(b.multiple("TopK", 2, x, [5])[1], [5]), length), x=(1, 30))
+
+    assert "Mod" not in ops(assert_fires(drop_index_wrap, wrapped(30)))
+    assert_refuses(drop_index_wrap, wrapped(29))
 
 
 def test_indices_that_differ_by_channel_are_no_rows():
