@@ -118,7 +118,7 @@ def test_compensated_rounding_halves_the_noise_on_correlated_inputs():
     ).model.graph
     layer = Layer(graph[0])
     for part in x.split(128):
-        layer.observe(part, fc(part).detach(), torch.Generator())
+        layer.observe(*layer.draw(part, fc(part).detach(), np.random.default_rng(0)), "cpu")
     layer.finish()
     torch.testing.assert_close(layer.scatter[0] / layer.count, x.T.cov(correction=0), atol=1e-3, rtol=1e-3)
 
