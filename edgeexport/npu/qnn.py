@@ -57,31 +57,27 @@ def _compile(model: ir.Model, target: Target, dump: Path | None) -> Any:
     try:
         return _session(model, target, dump, "session.disable_cpu_ep_fallback")
     except Exception as error:  # ONNX Runtime's errors share no narrower base
-        rejected = _rejected(model, target)
-        cause = (
-            f"it rejects {', '.join(rejected[:5])} ({len(rejected)} in all)."
-            if rejected
-            else first_line(error)
-        )
+        cause = _cause(model, target) or first_line(error)
         raise UserError(
             f"Qualcomm's compiler does not take the whole model for {target.name}: {cause} "
             "Convert it for this target, with another width for those modules under 'overrides'."
         ) from error
 
 
-def _rejected(model: ir.Model, target: Target) -> list[str]:
-    """The nodes that would fall back to the CPU, which the compiler's own error does not name."""
+def _cause(model: ir.Model, target: Target) -> str | None:
+    """With fallback on, the compiler tells which nodes it leaves to the CPU, or why it fails even so."""
     try:
         session = _session(model, target, None, "session.record_ep_graph_assignment_info")
         parts = session.get_provider_graph_assignment_info()
-    except Exception:  # it fails even so, and the first error says why
-        return []
+    except Exception as error:  # as above
+        return first_line(error)
     names = {node.name for part in parts if part.ep_name != _plugin().EP_NAME for node in part.get_nodes()}
     nodes = [node for node in model.graph if node.name in names]
     # Weights whose DQ is rejected belong to an op that the compiler took for float.
     nodes += [user for node in nodes if node.op_type == DQ for user in node.successors()]
     labels = (f"{n.op_type} '{origin(n).module or n.name}'" for n in nodes if n.op_type not in (Q, DQ))
-    return list(dict.fromkeys(labels))
+    rejected = list(dict.fromkeys(labels))
+    return f"it rejects {', '.join(rejected[:5])} ({len(rejected)} in all)." if rejected else None
 
 
 class QnnBackend:
