@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from checks.detectors import deformable_detr
 from edgeexport.capture.module import ModuleSource
 from edgeexport.graph import OPSET, Builder
 from edgeexport.models.detr import detr_r50
@@ -51,18 +52,21 @@ def residual_blocks(nodes: int) -> ir.Model:
     return ir.Model(graph, ir_version=10)
 
 
+def against_capture(title: str, model: torch.nn.Module, input_name: str) -> None:
+    target, recipe = load_target("j6m"), Recipe(model="benchmark")
+    image = {input_name: np.random.default_rng(0).standard_normal((1, 3, 480, 640), np.float32)}
+    source, capture_s = timed(lambda: ModuleSource(model.eval()).capture(image))
+    result, rewrite_s = timed(lambda: rewrite(source, target, recipe, [image]))
+    _, again_s = timed(lambda: rewrite(result.model, target, recipe, []))
+    print(f"{title} at 480x640, {len(source.graph)} nodes, in CPU seconds:")
+    print(f"  capture {capture_s:.1f}, rewriting {rewrite_s:.1f}, rewriting the result again {again_s:.1f}\n")
+
+
 def main() -> None:
     target, recipe, rng = load_target("j6m"), Recipe(model="benchmark"), np.random.default_rng(0)
     torch.manual_seed(0)
-    detr, image = (
-        ModuleSource(detr_r50().eval()),
-        {"image": rng.standard_normal((1, 3, 480, 640), np.float32)},
-    )
-    source, capture_s = timed(lambda: detr.capture(image))
-    result, rewrite_s = timed(lambda: rewrite(source, target, recipe, [image]))
-    _, again_s = timed(lambda: rewrite(result.model, target, recipe, []))
-    print(f"DETR-R50 at 480x640, {len(source.graph)} nodes, in CPU seconds:")
-    print(f"  capture {capture_s:.1f}, rewriting {rewrite_s:.1f}, rewriting the result again {again_s:.1f}\n")
+    against_capture("DETR-R50", detr_r50(), "image")
+    against_capture("Deformable DETR", deformable_detr(), "pixel_values")
     print(f"{'nodes':>8} {'firings':>8} {'CPU s':>8} {'ms a node':>10}")
     feeds = [{"x": rng.standard_normal((1, TOKENS, WIDTH), np.float32)}]
     for nodes in SIZES:

@@ -5,6 +5,7 @@ import pytest
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
+import edgeexport
 from checks import detectors
 from edgeexport.capture.module import ModuleSource
 from edgeexport.npu.latency import estimate
@@ -70,3 +71,13 @@ def test_narrow_detectors(factory, settings):
     # At this size the mask of ones is too large to store, and the outermost anchors are infinite.
     source, feeds, expected = captured(factory(small=True, **settings), (448, 640))
     assert_friendly(rewrite(source, TARGET, RECIPE, [feeds]), feeds, expected)
+
+
+def test_a_two_stage_detector_converts_with_all_its_outputs(tmp_path):
+    model = detectors.rt_detr(small=True)
+    report = edgeexport.convert(
+        model, out=tmp_path / "out", shape=(1, 3, 128, 160), settings={"calibration.samples": 4}
+    )
+    assert report.passed, report.failures()
+    parts = sorted(file.name for file in (tmp_path / "out/parts").glob("*.onnx"))
+    assert parts == ["0_npu.onnx", "1_host.onnx", "2_npu.onnx"]

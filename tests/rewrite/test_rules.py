@@ -374,6 +374,13 @@ CASES = [
         lambda b, x: b.Softmax(b.Where(CAUSAL, -3.0, x)),
     ),
     case(
+        masks.finite_given_mask,
+        (2, 5, 5),
+        lambda b, x: guarded(b, b.Add(scores(b, x, x), x)),
+        "Transpose MatMul Add Softmax",
+        lambda b, x: guarded(b, b.Add(scores(b, x, x), b.Tanh(x))),
+    ),
+    case(
         masks.drop_nan_guard,
         (2, 5, 8),
         lambda b, x: guarded(b, scores(b, x, x)),
