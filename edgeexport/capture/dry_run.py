@@ -35,6 +35,7 @@ def result_sizes(call: Callable[..., object], inputs: Iterable[InputSpec]) -> li
     """The elements in each result of a matrix op, softmax or sampler, as far as `call` needs no values.
 
     It runs in a forked process, since a model's caches would otherwise keep the tensors without values.
+    Only Linux comes here: elsewhere the memory limit is not known.
     """
     reader, writer = os.pipe()
     with quiet():

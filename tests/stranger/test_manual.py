@@ -109,8 +109,7 @@ def desk(tmp_path_factory):
     (folder / "net.py").write_text(code)
     (folder / "model.py").write_text(code)
     torch.save(tiny.classifier().state_dict(), folder / "best.pth")
-    for name in ("photos", "coco/val", "coco/val2017", "data/val"):
-        tiny.write_images(folder / name, 4)
+    tiny.write_images(folder / "photos", 4)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         edgeexport("convert net.py:build --calib photos -o out/net")
@@ -134,4 +133,14 @@ def test_cheap_commands_run(desk):
     lines = [line for line in dict.fromkeys(x for page in PAGES for x in commands(page)) if is_cheap(line)]
     assert {line.split()[0] for line in lines} >= {"convert", "check", "benchmark", "fit"}
     for line in lines:
+        for name in re.findall(r"--(?:data|calib) (\S+)", line):
+            tiny.write_images(Path(name), 4)
         edgeexport(re.sub(r"--shape \S+", "--shape 1,3,32,32", line))
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/commands.md"])
+def test_the_python_example_runs(desk, page):
+    shutil.copy("photos/0.png", "street.jpg")
+    names = {"model": tiny.classifier(), "samples": "photos", "validation_samples": "photos"}
+    exec(blocks(page, "python")[0], names)
+    assert names["report"].passed and names["outputs"]["logits"].shape == (1, 10)

@@ -16,6 +16,7 @@ from edgeexport.data.dataset import Loader
 from edgeexport.graph import save
 from edgeexport.ops import Executor
 from edgeexport.pipeline import job
+from edgeexport.recipe import Recipe
 from tests.front import tiny
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the limit is known on Linux only")
@@ -81,6 +82,7 @@ def test_a_dry_run_leaves_the_models_caches_alone(limit):
     assert edgeexport.benchmark(Attending(), shape=(1, 3, 8, 8)).estimate.macs == 2 * 3 * 64 * 64
 
 
+@on_linux
 def test_a_job_near_the_limit_is_warned_of_and_runs(tmp_path, limit, capsys):
     limit(1000)  # 16 inputs, 20 weights and 16 results need 464 bytes at the least
     feeds = tiny.noise(2, input=(4, 4))
@@ -101,6 +103,11 @@ def test_a_file_is_refused_by_its_graph_but_can_still_be_priced(tmp_path, limit)
 def test_a_shape_that_no_machine_holds_is_never_allocated():
     with pytest.raises(edgeexport.UserError, match="GB of memory or more"):
         edgeexport.benchmark(nn.Conv2d(3, 4, 1), shape=(1, 3, 6400000, 6400000))
+
+
+def test_built_in_photos_are_not_painted_without_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(job, "MOST_BUILTIN", 2)
+    assert len(job.recipe_data(Recipe(model="m", calibration={"samples": 10**9}), tmp_path)) == 2
 
 
 def test_calibration_keeps_as_much_of_512_samples_as_of_32(tmp_path, monkeypatch):
