@@ -7,6 +7,7 @@ import weakref
 
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -106,8 +107,8 @@ def test_a_shape_that_no_machine_holds_is_never_allocated():
 
 
 def test_built_in_photos_are_not_painted_without_end(tmp_path, monkeypatch):
-    monkeypatch.setattr(job, "MOST_BUILTIN", 2)
-    assert len(job.recipe_data(Recipe(model="m", calibration={"samples": 10**9}), tmp_path)) == 2
+    monkeypatch.setattr(job, "photo", lambda *_: Image.new("RGB", (1, 1)))
+    assert len(job.recipe_data(Recipe(model="m", calibration={"samples": 10**9}), tmp_path)) == 1024
 
 
 def test_calibration_keeps_as_much_of_512_samples_as_of_32(tmp_path, monkeypatch):
