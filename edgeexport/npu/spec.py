@@ -75,6 +75,7 @@ class Fusion(Section):
     activations: tuple[str, ...]  # run on a matrix op's results as they leave it
     residual: bool  # so does an Add
     converts_results: bool  # a matrix op with one 8-bit and one 16-bit side runs in 16, plus a conversion
+    widens_from_bias_scale: NonNegative = 0  # below it in every channel, a layer that writes 16 bits reads 16
     clip_holds_zero: bool = False  # a Clip after a layer is only its saturation, so must let 0 through
 
 

@@ -21,21 +21,45 @@ def build_program(
 ) -> Program:
     program = Program(work.model)
     for node, unit in ranges.flow.units.items():
-        for edge in unit.edges:
-            if node in work.layers and edge[1] == 1:
-                _encode_layer(program, work, ranges, unit, rounded[node], widths.read[edge])
-            elif is_constant(operand(*edge)):
-                _encode_constant(program, ranges, unit, edge, widths.read[edge])
-            else:
-                program.read[edge] = _read(program, ranges, operand(*edge), widths.read[edge])
-        if node not in work.layers and (bias := _bias(node)) is not None:
-            _encode_bias(program, node, bias)
+        reads = {edge: widths.read[edge] for edge in unit.edges}
+        _encode_inputs(program, work, ranges, rounded, unit, reads)
+        if _would_lose_bias(program, work, unit, widths):
+            _encode_inputs(program, work, ranges, rounded, unit, reads | {(node, 0): 16})
         for value in unit.results:
             if value in widths.stored:
                 moved = program.read[unit.edges[0]] if unit.moves else None
                 program.stored[value] = moved or ranges.encoding(value, widths.stored[value])
     _keep_divisors_positive(program, work, ranges)
     return program
+
+
+def _encode_inputs(
+    program: Program,
+    work: Workspace,
+    ranges: Ranges,
+    rounded: dict[ir.Node, Rounded],
+    unit: Unit,
+    reads: dict[Edge, int],
+) -> None:
+    node = unit.node
+    for edge in unit.edges:
+        if node in work.layers and edge[1] == 1:
+            _encode_layer(program, work, ranges, unit, rounded[node], reads[edge])
+        elif is_constant(operand(*edge)):
+            _encode_constant(program, ranges, unit, edge, reads[edge])
+        else:
+            program.read[edge] = _read(program, ranges, operand(*edge), reads[edge])
+    if node not in work.layers and (bias := _bias(node)) is not None:
+        _encode_bias(program, node, bias)
+
+
+def _would_lose_bias(program: Program, work: Workspace, unit: Unit, widths: Widths) -> bool:
+    """Whether the compiler must not be left to widen this op's input. It runs in 16 bits either way."""
+    node = unit.node
+    if not is_matrix(node) or (node, 2) not in program.read:
+        return False
+    widens = program.read[node, 0].bits == 8 and widths.stored.get(unit.results[0]) == 16
+    return widens and float(program.read[node, 2].scale.max()) < work.target.fusion.widens_from_bias_scale
 
 
 def _keep_divisors_positive(program: Program, work: Workspace, ranges: Ranges) -> None:

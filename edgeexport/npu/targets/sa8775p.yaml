@@ -15,6 +15,7 @@ fusion:
   activations: {assumed: [Relu, Clip]}
   residual: {assumed: true}
   converts_results: {measured: true}
+  widens_from_bias_scale: {measured: 1.1e-5}
   clip_holds_zero: {measured: true}
 
 rates:
