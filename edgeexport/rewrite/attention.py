@@ -23,6 +23,25 @@ def split_projection(node: ir.Node, b: Draft) -> Replacement:
     cuts = _leaves(node.outputs[0], Layout.of(shape(node.outputs[0])), ("Slice",))
     if not cuts or len(cuts) < 2 or not any(_reaches_product(cut.outputs[0], REACH) for cut, _ in cuts):
         return None
+    return _layer_for_each(node, cuts, b)
+
+
+@rule("slices of a head = a layer for each, so that large results do not coarsen small ones", "Gemm", "Conv")
+def split_head(node: ir.Node, b: Draft) -> Replacement:
+    """Balancing channels cannot do this, since no factor passes through a sigmoid."""
+    cuts = _leaves(node.outputs[0], Layout.of(shape(node.outputs[0])), ("Slice",)) or []
+    squashed = [cut.outputs[0] for cut, _ in cuts if _reaches_squash(cut.outputs[0], REACH)]
+    if len(cuts) < 2 or not squashed:
+        return None
+    peaks = [np.abs(x).max() for value in (node.outputs[0], *squashed) if (x := b.sample(value)) is not None]
+    if not peaks:
+        return None
+    if peaks[0] <= SWAMPS * min(peaks[1:]):
+        raise Decline("no slice swamps another")
+    return _layer_for_each(node, cuts, b)
+
+
+def _layer_for_each(node: ir.Node, cuts: list[tuple[ir.Node, Layout]], b: Draft) -> Replacement:
     layer = Layer.of(node)
     if layer is None or layer.groups > 1:
         return None
@@ -62,6 +81,14 @@ def _reaches_product(value: ir.Value, depth: int) -> bool:
         or (
             reader.op_type in (*VIEWS, "Mul", "Div", "Add") and _reaches_product(reader.outputs[0], depth - 1)
         )
+        for reader in value.consumers()
+    )
+
+
+def _reaches_squash(value: ir.Value, depth: int) -> bool:
+    return depth > 0 and any(
+        reader.op_type in ("Sigmoid", "Tanh")
+        or (reader.op_type in (*VIEWS, "Concat", "Add") and _reaches_squash(reader.outputs[0], depth - 1))
         for reader in value.consumers()
     )
 
@@ -164,4 +191,4 @@ def attention_in_rank_4(node: ir.Node, b: Draft) -> Replacement:
     return {mix.outputs[0]: b.reshape(mixed, shape(mix.outputs[0]))}
 
 
-RULES = (split_projection, project_position_apart, attention_in_rank_4)
+RULES = (split_projection, split_head, project_position_apart, attention_in_rank_4)

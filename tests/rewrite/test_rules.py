@@ -64,6 +64,11 @@ def packed(b, x, overlap=0):
     return scores(b, b.Slice(qkv, [0], [8 + overlap], [2]), b.Slice(qkv, [8 - overlap], [16], [2]))
 
 
+def mixed_head(b, x, gain):
+    both = b.MatMul(x, weights(8, 4) * np.float32([1, 1, gain, gain]))
+    return b.Sigmoid(b.Slice(both, [0], [2], [2])), b.Slice(both, [2], [4], [2])
+
+
 def attend(b, x, axis=-1):
     return b.MatMul(b.Softmax(scores(b, x, x), axis=axis), x)
 
@@ -394,6 +399,14 @@ CASES = [
         packed,
         "Reshape Gemm Reshape Gemm Reshape Transpose MatMul",
         lambda b, x: packed(b, x, overlap=1),
+    ),
+    case(
+        attention.split_head,
+        TOKENS,
+        lambda b, x: mixed_head(b, x, 50),
+        "Reshape Gemm Reshape Sigmoid Gemm Reshape",
+        lambda b, x: mixed_head(b, x, 1),
+        "no slice swamps",
     ),
     case(
         attention.project_position_apart,
