@@ -98,7 +98,7 @@ def table(models: tuple[str, ...], columns: tuple[str, ...], out: Path) -> None:
 
 
 @main.command()
-@click.option("--steps", type=click.IntRange(1), default=1000, show_default=True)
+@click.option("--steps", type=click.IntRange(1), default=600, show_default=True)
 @out_option
 def ablations(steps: int, out: Path) -> None:
     """Train maptroe_small three times from one seed, and convert each to int8."""
