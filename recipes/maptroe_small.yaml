@@ -14,4 +14,10 @@ swaps:
   CameraAttention: edgeexport.models.swaps:SampledCameraAttention
 target: j6m
 precision: auto
-calibration: {data: "drive:200x1:2"}
+calibration: {data: "drive:400x1:2"}
+finetune:
+  loss: edgeexport.models.training.finetuning:map_loss
+  steps: 200
+  learning_rate: 0.03
+  schedule: cosine
+  learn_scales: true

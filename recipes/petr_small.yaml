@@ -13,3 +13,9 @@ outputs:
 target: j6m
 precision: auto
 calibration: {data: "drive:200x1:2"}
+finetune:
+  loss: edgeexport.models.training.finetuning:box_loss
+  steps: 200
+  learning_rate: 0.03
+  schedule: cosine
+  learn_scales: true

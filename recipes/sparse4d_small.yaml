@@ -29,3 +29,9 @@ outputs:
 target: j6m
 precision: auto
 calibration: {data: "drive:16x10:2"}
+finetune:
+  loss: edgeexport.models.training.finetuning:box_loss
+  steps: 120
+  learning_rate: 0.03
+  schedule: cosine
+  learn_scales: true

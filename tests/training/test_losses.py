@@ -3,10 +3,13 @@ import math
 import pytest
 import torch
 
+from edgeexport.calib_data.drive import Scene
+from edgeexport.data.sample import Sample
 from edgeexport.models.petr import Prediction
 from edgeexport.models.seeded import camera_ring
 from edgeexport.models.small import petr_small
 from edgeexport.models.training.boxes import box_losses, encode
+from edgeexport.models.training.finetuning import box_loss, map_loss
 from edgeexport.models.training.image_head import cell_labels, padded
 from edgeexport.models.training.maptr import bev_masks, ground_points
 from edgeexport.models.training.matching import assign, focal_loss
@@ -137,3 +140,16 @@ def test_an_update_keeps_its_directions_and_evens_its_sizes():
     result = orthogonalized(torch.tensor([[[10.0, 0], [0, -0.5], [0, 0]]]))[0]
     assert result[0, 1] == result[1, 0] == 0
     assert result.diagonal().tolist() == pytest.approx([1, -1], abs=0.35)
+
+
+def test_task_losses_grow_from_zero_at_the_labels():
+    frame = Scene(0, 0, 1).frame(0)
+    sample, boxes = Sample("frame", {}, frame=frame), torch.tensor(frame.objects.boxes).float()
+    rows = {"scores": torch.ones(len(boxes)), "labels": torch.tensor(frame.objects.classes)}
+    classes, lines = map(torch.tensor, frame.map_labels("ego", 5))
+    logits, points = 24 * torch.eye(3)[classes][None] - 12, lines[None, ..., :2].float()
+    for metres in (0, 0.1):
+        moved = boxes + metres * torch.eye(9)[0]
+        assert box_loss(rows | {"boxes": moved}, sample).item() == pytest.approx(0.5 * metres, abs=1e-3)
+        outputs = {"logits": logits, "points": points + torch.tensor([metres, 0])}
+        assert map_loss(outputs, sample).item() == pytest.approx(100 * metres / 60, abs=1e-3)
