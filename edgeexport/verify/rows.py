@@ -10,6 +10,7 @@ import onnx_ir as ir
 from edgeexport.graph import Arrays, constant, optional
 
 EXCHANGED = 0.1  # of the rows: near the cut, near-ties keep other rows
+LONG = 100  # rows, from which the last ones are filler and an exchange among them costs nothing
 STANDS_OUT = 100  # times the median row's squared error, from which a row's error is no longer noise
 ALIKE = 1e-3  # rows that are closer than this, where unrelated ones are 1 apart, are the same object
 
@@ -25,7 +26,8 @@ class RowSet:
     def align(self, reference: Arrays, candidate: Arrays, state: Collection[str] = ()) -> Arrays:
         """The candidate's outputs, with their rows in the order that is closest to the reference.
 
-        In the `state` outputs, the share `EXCHANGED` of the rows that fit worst become the reference's.
+        Rows that a near-tie has exchanged at the cut become the reference's. So does, in the `state` outputs,
+        the share `EXCHANGED` of the rows that fit worst.
         """
         from scipy.optimize import linear_sum_assignment
 
@@ -37,8 +39,11 @@ class RowSet:
                 cost = np.sum([_distances(a[index], b[index]) for a, b in zip(want, got, strict=True)], 0)
                 order = linear_sum_assignment(cost)[1]
                 worst = np.argsort(-np.diagonal(cost[:, order]))[: int(EXCHANGED * self.length)]
+                absent, cut = _absent([a[index] for a in want], [b[index] for b in got])
+                tied = absent[(absent >= cut) & (order[absent] >= cut) & (self.length >= LONG)]
                 for name, rows, wanted in zip(members, got, want, strict=True):
                     rows[index] = rows[index, order]
+                    rows[index, tied] = wanted[index, tied]
                     if name in state and rows.dtype.kind == "f":
                         rows[index, worst] = wanted[index, worst]
             aligned |= {
@@ -54,7 +59,8 @@ class RowSet:
                     [side[name].reshape(lists, self.length, -1)[index] for name in members]
                     for side in (reference, candidate)
                 )
-                yield from ((members, row) for row in _missing(want, got))
+                absent, cut = _absent(want, got)
+                yield from ((members, int(row)) for row in absent[absent < cut])
 
     def near_cut(self, shape: tuple[int, ...]) -> dict[int, slice]:
         """Where an output of this shape holds the rows that near-ties may exchange, by axis."""
@@ -71,11 +77,11 @@ class RowSet:
         return [(members, lists) for lists, members in groups.items()]
 
 
-def _missing(want: list[np.ndarray], got: list[np.ndarray]) -> list[int]:
+def _absent(want: list[np.ndarray], got: list[np.ndarray]) -> tuple[np.ndarray, float]:
     """The reference's rows that nothing resembles. Among hundreds of rows, SQNR hardly notices one.
 
-    Noise on the scores that moves rows by some places can push as many over the cut. Those are left to SQNR,
-    within the share `EXCHANGED`.
+    Noise on the scores that moves rows by some places can push as many over the cut. The second result is the
+    rank from which that may have happened, within the share `EXCHANGED`.
     """
     # Integers that repeat, such as classes, do not tell which object a row is.
     telling = [
@@ -84,7 +90,7 @@ def _missing(want: list[np.ndarray], got: list[np.ndarray]) -> list[int]:
         if a.dtype.kind == "f" or len(np.unique(a, axis=0)) == len(a)
     ]
     if not telling:
-        return []
+        return np.zeros(0, int), 0
     across = np.mean([_distances(a, b) for a, b in telling], 0)
     within = np.mean([_distances(a, a) for a, _ in telling], 0)
     np.fill_diagonal(within, np.inf)
@@ -92,7 +98,7 @@ def _missing(want: list[np.ndarray], got: list[np.ndarray]) -> list[int]:
     absent = error > np.maximum(within.min(1) / 2, max(STANDS_OUT * float(np.median(error)), ALIKE))
     distinct = ~absent & (within.min(1) > ALIKE)
     moved = np.abs(across.argmin(1) - ranks)[distinct].max(initial=0)
-    return ranks[absent & (ranks < max(len(ranks) - 2 * moved - 1, (1 - EXCHANGED) * len(ranks)))].tolist()
+    return ranks[absent], max(len(ranks) - 2 * moved - 1, (1 - EXCHANGED) * len(ranks))
 
 
 def _row_axis(shape: tuple[int, ...], length: int, preferred: int) -> int | None:
