@@ -37,7 +37,8 @@ class RowSet:
             got = [candidate[name].reshape(lists, self.length, -1).copy() for name in members]
             for index in range(lists):
                 cost = np.sum([_distances(a[index], b[index]) for a, b in zip(want, got, strict=True)], 0)
-                order = linear_sum_assignment(cost)[1]
+                # With squares, one stray row would push a whole chain of good ones off their partners.
+                order = linear_sum_assignment(np.sqrt(cost.clip(min=0)))[1]
                 worst = np.argsort(-np.diagonal(cost[:, order]))[: int(EXCHANGED * self.length)]
                 absent, cut = _absent([a[index] for a in want], [b[index] for b in got])
                 tied = absent[(absent >= cut) & (order[absent] >= cut) & (self.length >= LONG)]
