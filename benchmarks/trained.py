@@ -114,7 +114,8 @@ def ablations(steps: int, out: Path) -> None:
             replace(RUNS[name].schedule, steps=steps, weight_decay=decay),
         )
         train(name, scenes, schedule, file, sd_map=sd_map)
-        settings = {"args": {"trained": False, "sd_map": sd_map}}
+        inputs = {x: spec for x, spec in load_recipe(name).inputs.items() if sd_map or x != "sd_map"}
+        settings = {"args": {"trained": False, "sd_map": sd_map}, "inputs": inputs}
         edgeexport.convert(name, out=bundle, precision="int8", weights=file, settings=settings)
         row(label, f"{float_map(name, HELD_OUT, file, sd_map=sd_map):.2f}", f"{emulated_map(bundle):.2f}")
 
