@@ -28,7 +28,7 @@ from edgeexport.quantize.flow import Flow, Unit, tapped
 
 # Wide multiplies draw power even while they hide behind traffic: 1% more of them counts as this many
 # percent of time when plans are compared. A limit on latency is held to the time alone.
-MAC_WEIGHT = 1.5
+MAC_WEIGHT = 2.0
 TIME_GAP, DAMAGE_GAP = 3e-3, 2e-2  # to the optimum, relative: damage is known far less well
 NODE_LIMIT = 50  # bounds the solver's effort; unlike a time limit, it gives the same plan on every run
 

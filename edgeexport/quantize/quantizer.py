@@ -52,6 +52,8 @@ def quantize(
         widths = fixed_widths(flow, target, "grid16" if preset in ("top", "auto") else preset)
         return Quantized(calibrated.float_model, calibrated.build(widths), means)
 
+    detects = bool(judge.heads(calibrated.known[0][1][0]))
+
     def run(plan: Plan) -> Verdict:
         note(f"Trying a plan of {plan.latency_ms:.2f} ms (estimate) ...")
         backend = Emulator(calibrated.build(plan.widths), target).run
@@ -62,13 +64,13 @@ def quantize(
             outputs = mapped(Lazy(backend, part).__getitem__, len(references), "Emulating")
             pairs += zip(references, outputs, strict=True)
             verdict = judge.compare(pairs, intervals=False)
-            if room(verdict) == 1:  # as predicted: more samples would not change the choice
+            if detects and room(verdict) >= 1:  # more samples would hardly change the choice
                 break
         return verdict
 
     allocator = Allocator(flow, target, tabulate_damage(calibrated.ranges))
     trial = (
-        find_plan(allocator, run, detects=bool(judge.heads(calibrated.known[0][1][0])))
+        find_plan(allocator, run, detects)
         if recipe.max_latency is None
         else fit_latency(allocator, recipe.max_latency, run)
     )

@@ -19,7 +19,8 @@ LONE_SAMPLE = 6.0  # dB more where the check has one sample, which no others ave
 # A few samples measure AP roughly. Losing between these shares of what the goal allows confirms the plan.
 AP_AGREES = (0.3, 1.0)
 WIDEST_MARGIN = 1 / 3  # of the budget, down to which the margin for AP grows ...
-CHEAP = 5.0  # ... while 1% more time takes off this many percent of the damage
+CHEAP = 4.0  # ... while 1% more time takes off this many percent of the damage
+WORTH_A_RISK = 0.25  # of the time: what a plan must save to replace one whose good AP may have been luck
 BONUS = 0.02  # of the time, spent on further accuracy
 MOST_RUNS = 4
 LARGEST_STEP = 8.0  # by which one run may raise the damage
@@ -53,13 +54,13 @@ def find_plan(allocator: Allocator, run: Callable[[Plan], Verdict], detects: boo
     `detects` tells that a goal is in AP, which few samples predict and measure only roughly.
     """
     trials: list[Trial] = []
-    best, budget = None, FIRST_BUDGET
+    best, budget, saving = None, FIRST_BUDGET, WORTH_A_RISK if detects else BONUS
     while len(trials) < MOST_RUNS:
         cheapest = allocator.cheapest(budget) if best or len(trials) < MOST_RUNS - 1 else None
         if cheapest and detects:
             cheapest = _with_cheap_margin(allocator, cheapest, min(budget, FIRST_BUDGET) * WIDEST_MARGIN)
         plan = _improved(allocator, cheapest or allocator.quickest, BONUS if cheapest else math.inf)
-        if best is not None and plan.cost > best.plan.cost - BONUS * best.plan.latency_ms:
+        if best is not None and plan.cost > best.plan.cost - saving * best.plan.latency_ms:
             break
         if any(plan.widths == trial.plan.widths for trial in trials):
             break
