@@ -27,7 +27,7 @@ benchmark: $(VENV)/.runtime
 	$(PYTHON) -m benchmarks.emulator
 	$(PYTHON) -m benchmarks.memory
 
-# ARGS="FLOAT.onnx CALIB COCO --judge JUDGE.py"
+# ARGS="--rewrite SOURCE.onnx CALIB COCO --judge JUDGE.py"
 benchmark-peers: $(VENV)/.runtime
 	$(PYTHON) -m benchmarks.peers $(ARGS)
 

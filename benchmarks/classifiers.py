@@ -9,19 +9,14 @@ from pathlib import Path
 
 import click
 import numpy as np
-import onnx
 
 import edgeexport
+from benchmarks.peers.common import rewritten
 from benchmarks.peers.flows import ort_minmax
 from edgeexport.bundle import Bundle
-from edgeexport.capture.onnx_file import load_onnx
-from edgeexport.data.dataset import Loader
 from edgeexport.data.files import find_records
-from edgeexport.graph import save
-from edgeexport.npu.target import load_target
 from edgeexport.ops import open_session
 from edgeexport.report.report import Report
-from edgeexport.rewrite import rewrite
 from edgeexport.verify.verdict import decibels
 
 FACTORIES = Path(__file__).parents[1] / "checks" / "pretrained.py"
@@ -42,14 +37,8 @@ def compare(source: str, calib: Path, images: Path, target: str = "j6m", count: 
         bundle, plain, peer = (Path(scratch, name) for name in ("bundle", "plain.onnx", "peer.onnx"))
         shape = None if source.endswith(".onnx") else (1, 3, 224, 224)
         report = edgeexport.convert(source, calib, bundle, target=target, shape=shape)
-        recipe = Bundle(bundle).recipe
-        loader = Loader(recipe)
-        # The peer gets the rewritten graph, without the channel balancing that float.onnx holds.
-        save(rewrite(load_onnx(bundle / "source.onnx"), load_target(target), recipe, []).model, plain)
-        stripped = onnx.load(plain)
-        for node in stripped.graph.node:
-            del node.metadata_props[:]
-        onnx.save(stripped, plain)
+        loader = Bundle(bundle).loader()
+        rewritten(bundle / "source.onnx", plain, target)
         ort_minmax(plain, lambda: iter(loader.feeds(find_records(calib)[:32])), peer, "QUInt8")
 
         feeds = list(loader.feeds(find_records(images)[:count]))

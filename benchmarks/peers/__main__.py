@@ -14,6 +14,7 @@ import click
 import numpy as np
 import onnx
 
+from benchmarks.peers.common import rewritten
 from benchmarks.peers.rows import ENVIRONMENTS, ROWS, markdown
 from benchmarks.usage import measure
 from edgeexport.progress import note
@@ -81,6 +82,7 @@ def quantize(name: str, model: Path, folder: Path) -> dict[str, Any]:
 @click.option("--samples", default=32, show_default=True, help="The first images of CALIB to calibrate on.")
 @click.option("--limit", type=int, help="Score on only the first images of COCO.")
 @click.option("--again", is_flag=True, help="Run the rows even if they have results.")
+@click.option("--rewrite", "rewrite_first", is_flag=True, help="MODEL is a bundle's source.onnx.")
 @click.option("--work", type=click.Path(path_type=Path), default="build/peers", show_default=True)
 def main(
     model: Path,
@@ -91,12 +93,16 @@ def main(
     samples: int,
     limit: int | None,
     again: bool,
+    rewrite_first: bool,
     work: Path,
 ) -> None:
     """Quantize the float DETR file MODEL on the images in CALIB with each tool, and score it on COCO."""
     images = sorted(file for file in calib.iterdir() if file.suffix.lower() in (".jpg", ".jpeg", ".png"))
     if not images:
         raise click.UsageError(f"{calib} holds no JPEG or PNG images.")
+    if rewrite_first:
+        work.mkdir(parents=True, exist_ok=True)
+        model = rewritten(model, work / f"{model.stem}-rewritten.onnx")
     folder = prepare(model, images[:samples], judge, work.resolve())
     files = {name: folder / f"{name}.json" for name in ROWS}
     for name in rows or ROWS:
