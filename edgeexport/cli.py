@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import re
 import signal
 import sys
@@ -68,6 +69,8 @@ def cli(context: click.Context) -> None:
 
 
 def main() -> None:
+    # Idle OpenMP threads otherwise spin for milliseconds, which on a busy machine slows a run severalfold.
+    os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that unfinished files are removed
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for names that the terminal's encoding lacks
