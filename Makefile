@@ -18,8 +18,9 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/lint-imports
 
 # Full-size models, which are downloaded. Those that need reference data take ARGS="--shared FOLDER".
+# One thread, as for the tests: the order of float sums moves the rounding, and with it a marginal verdict.
 check: $(VENV)/.dev
-	$(PYTHON) -m pytest -q checks --durations 10 $(ARGS)
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q checks --durations 10 $(ARGS)
 
 benchmark: $(VENV)/.runtime
 	$(PYTHON) -m benchmarks.recipes $(ARGS)

@@ -25,7 +25,8 @@ class Finished:
 
 def edgeexport(*arguments):
     command = [sys.executable, "-m", "edgeexport", *map(str, arguments)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    as_a_user = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=as_a_user) as process:
         stdout = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
     print(stdout)
