@@ -71,6 +71,8 @@ def cli(context: click.Context) -> None:
 def main() -> None:
     # Idle OpenMP threads otherwise spin for milliseconds, which on a busy machine slows a run severalfold.
     os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # spares PyTorch's large tensors most page faults
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that unfinished files are removed
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for names that the terminal's encoding lacks

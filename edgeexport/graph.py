@@ -51,6 +51,11 @@ def size(value: ir.Value | None) -> int:
     return math.prod(shape(value))
 
 
+def elements(value: ir.Value) -> int:
+    """As `size`, but 0 where the shape is not known."""
+    return size(value) if value.shape is not None and value.shape.is_static() else 0
+
+
 def is_float(value: ir.Value | None) -> bool:
     return value is not None and value.dtype is not None and value.dtype.is_floating_point()
 

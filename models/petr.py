@@ -19,6 +19,7 @@ from edgeexport.models.position import sine_features
 from edgeexport.models.resnet import ResNet, resnet50
 
 POSITIONS = {"sine": SinePosition3D, "learned": LearnedPosition3D}
+POSITION_GAIN = 4.0  # of seeded position embeddings, against the features
 
 AUTHORS_NAMES = {
     r"code_weights$": None,  # only the loss reads them
@@ -141,23 +142,24 @@ class PETR(nn.Module):
 
 
 def seed_petr(model: PETR) -> PETR:
-    """Give the model seeded weights, for pixels with their mean removed but not scaled."""
+    """Give the model seeded weights, for pixels with their mean removed but not scaled.
+
+    Queries differ only in where they look, so they must focus. Sharp attention to random features is chaotic,
+    as no trained one is, so here the position embeddings outweigh the features in queries and keys.
+    """
     seeded.redraw(model)
     for module in model.modules():
-        if isinstance(module, DecoderLayer):  # queries differ only in where they look, so they must focus
-            module.cross_attn.q_proj.weight.data *= 2
-    scales = {
-        module.conv_offset: (0.0, 0.5) for module in model.modules() if isinstance(module, DeformableConv)
+        if isinstance(module, DecoderLayer):
+            for attention, gain in ((module.self_attn, 1), (module.cross_attn, 3)):
+                attention.q_proj.weight.data *= gain / POSITION_GAIN
+                attention.k_proj.weight.data /= POSITION_GAIN
+    layers: dict[nn.Module, tuple[float, float]] = {
+        module.conv_offset: (0.0, 0.2) for module in model.modules() if isinstance(module, DeformableConv)
     }
-    layers: dict[nn.Module, tuple[float, float]] = {**scales}
-    for layer in (
-        model.input_proj,
-        model.position_encoder[2],
-        model.adapt_pos3d[2],
-        model.query_embedding[2],
-    ):
-        layers[layer] = (0.0, 1.0)
-    layers |= {model.cls_branch[-1]: seeded.CLASS_LOGITS, model.reg_branch[-1]: (0.0, 0.3)}
+    positions = (model.position_encoder[2], model.adapt_pos3d[2], model.query_embedding[2])
+    layers |= dict.fromkeys(positions, (0.0, POSITION_GAIN)) | {model.input_proj: (0.0, 1.0)}
+    mean, deviation = seeded.CLASS_LOGITS  # at full size a query averages more keys, which narrows the logits
+    layers |= {model.cls_branch[-1]: (mean + 0.5, deviation), model.reg_branch[-1]: (0.0, 0.3)}
     images, lidar2img = 58 * seeded.street_images(6, 64, 160), seeded.camera_ring(6, 64, 160)
     seeded.standardize(model, lambda: model(images, lidar2img), layers)
     return model

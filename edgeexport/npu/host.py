@@ -4,7 +4,7 @@ import math
 
 import onnx_ir as ir
 
-from edgeexport.graph import attributes, shape, size
+from edgeexport.graph import attributes, elements, shape, size
 from edgeexport.npu.target import Target
 from edgeexport.ops import lookup
 
@@ -25,11 +25,6 @@ def host_cost(node: ir.Node, target: Target) -> tuple[int, float]:
 
 def copy_ms(value: ir.Value, bits: int, target: Target) -> float:
     return target.host.crossing_ms + 1e-6 * elements(value) * bits / 8 / target.host.crossing_gb_per_s
-
-
-def elements(value: ir.Value) -> int:
-    """0 where the shape is not known."""
-    return size(value) if value.shape is not None and value.shape.is_static() else 0
 
 
 def _other_macs(node: ir.Node) -> int:

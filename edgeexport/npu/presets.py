@@ -7,7 +7,7 @@ import onnx_ir as ir
 from edgeexport.errors import UserError
 from edgeexport.graph import has_index_grid, is_constant, is_float, operand
 from edgeexport.npu.placement import place
-from edgeexport.npu.program import Widths, is_matrix, planned_activation
+from edgeexport.npu.program import Widths, is_matrix, multiplies_coordinates, planned_activation
 from edgeexport.npu.target import Signature, Target, output_path
 from edgeexport.ops import operands
 
@@ -30,11 +30,10 @@ def preset_widths(graph: ir.Graph, target: Target, precision: str, weight_bits: 
     for node in graph:
         if node in skipped:
             continue
-        matrix = is_matrix(node)
         positions = operands(node)
         writes = 16 if node in grids else base
-        reads = [base if matrix else writes] * len(positions)
-        if matrix:
+        reads = [writes] * len(positions)
+        if is_matrix(node) and not (node in grids and multiplies_coordinates(node)):
             reads = [weight_bits if i and is_constant(node.inputs[i]) else base for i in positions]
         if node in samplers:
             reads[1] = 16
@@ -61,13 +60,13 @@ def _nearest(legal: list[Signature], wanted: Signature) -> Signature:
 
 
 def _upstream(samplers: Iterable[ir.Node]) -> set[ir.Node]:
-    """What computes their grids, back to and including the nearest matrix ops."""
+    """What computes their grids, back to and including the nearest layers."""
     found: set[ir.Node] = set()
     pending = [operand(node, 1) for node in samplers]
     while pending:
         producer = pending.pop().producer()
         if producer is not None and producer not in found:
             found.add(producer)
-            if not is_matrix(producer):
+            if not is_matrix(producer) or multiplies_coordinates(producer):
                 pending += [value for value in producer.inputs if value is not None and is_float(value)]
     return found

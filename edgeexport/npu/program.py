@@ -8,10 +8,11 @@ import numpy as np
 import onnx_ir as ir
 
 from edgeexport.encoding import Encoding
-from edgeexport.graph import Edge, sole_consumer
+from edgeexport.graph import Edge, shape, sole_consumer
 from edgeexport.ops import Kind, lookup
 
 ACTIVATIONS = ("Relu", "Clip")
+HOMOGENEOUS = 4  # the longest vector that geometry multiplies by a matrix
 
 
 @dataclass
@@ -74,3 +75,8 @@ def planned_activation(node: ir.Node, host: Container[ir.Node]) -> ir.Node | Non
 def is_matrix(node: ir.Node) -> bool:
     op = lookup(node)
     return op is not None and op.kind is Kind.MATRIX
+
+
+def multiplies_coordinates(node: ir.Node) -> bool:
+    """Whether the node is a matrix product that rotates or projects points, and so no layer of features."""
+    return node.op_type in ("MatMul", "Gemm") and shape(node.inputs[0])[-1] <= HOMOGENEOUS

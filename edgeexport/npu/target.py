@@ -11,7 +11,7 @@ import onnx_ir as ir
 from pydantic import PositiveInt, ValidationError
 
 from edgeexport.errors import UserError, suggest
-from edgeexport.graph import OPSET, attributes, is_constant, is_float, optional
+from edgeexport.graph import HOST, OPSET, attributes, is_constant, is_float, optional
 from edgeexport.npu import spec
 from edgeexport.npu.spec import Bound, EncodingRule, OpSpec, Signature
 from edgeexport.ops import TABLE, lookup, operands
@@ -118,11 +118,13 @@ class Target(spec.Section):
 
 
 def output_path(node: ir.Node) -> list[ir.Node] | None:
-    """The Reshapes and Transposes by which a result leaves the graph; None if anything else reads it."""
+    """The Reshapes and Transposes by which a result leaves the NPU; None if any other of its ops reads it."""
     path: list[ir.Node] = []
     pending = [node.outputs[0]]
     while pending:
         for consumer in pending.pop().consumers():
+            if HOST in consumer.metadata_props:
+                continue
             if consumer.op_type not in ("Reshape", "Transpose"):
                 return None
             path.append(consumer)

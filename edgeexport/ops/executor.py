@@ -1,16 +1,18 @@
 """Runs a graph on the op table's torch kernels: differentiable, and on any device."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from edgeexport.errors import UserError
 from edgeexport.graph import GUARD, OPSET, attributes
 from edgeexport.ops.op import as_tuple
+from edgeexport.ops.segments import segments
 from edgeexport.ops.session import open_session
 from edgeexport.ops.table import lookup
 
@@ -73,15 +75,27 @@ def last_uses(graph: ir.Graph) -> dict[ir.Node, list[ir.Value]]:
     return dead
 
 
+class _Instruction(NamedTuple):
+    node: ir.Node
+    sources: tuple[ir.Value | None, ...]
+    compute: Compute
+    dead: list[ir.Value]
+
+
 class Executor:
-    """A graph ready to run, with a copy of its constants as they were when it was built."""
+    """A graph ready to run, with a copy of its constants as they were when it was built.
+
+    Of a large graph, only the tensors between `segments` wait for a backward pass, which computes the others
+    again. So a `step` must give the same results, and do no harm, when it is called again for a node.
+    """
 
     def __init__(self, graph: ir.Graph, device: str | torch.device = "cpu") -> None:
         self.graph, self.device = graph, device
         self.constants = {value: self._snapshot(value) for value in graph.initializers.values()}
-        self._steps = [
-            (node, tuple(node.inputs), float_kernel(node, device), dead)
-            for node, dead in last_uses(graph).items()
+        dead = last_uses(graph)
+        self._segments = [
+            [_Instruction(node, tuple(node.inputs), float_kernel(node, device), dead[node]) for node in nodes]
+            for nodes in segments(dead)
         ]
 
     def _snapshot(self, value: ir.Value) -> Tensor:
@@ -96,10 +110,26 @@ class Executor:
             if value not in live:
                 x = feeds[str(value.name)]
                 live[value] = (x if isinstance(x, Tensor) else torch.from_numpy(np.array(x))).to(self.device)
-        for node, sources, compute, dead in self._steps:
-            inputs = [None if value is None else live[value] for value in sources]
-            results = compute(inputs) if step is None else step(node, inputs, compute)
-            live.update(zip(node.outputs, results, strict=True))
-            for value in dead:
-                del live[value]
+        for segment in self._segments:
+            if torch.is_grad_enabled() and segment is not self._segments[-1]:
+                live = checkpoint(_run_on_copy, segment, live, step, use_reentrant=False)
+            else:
+                _run(segment, live, step)
         return {str(value.name): live[value] for value in self.graph.outputs}
+
+
+def _run(segment: list[_Instruction], live: dict[ir.Value, Tensor], step: Step | None) -> None:
+    for node, sources, compute, dead in segment:
+        inputs = [None if value is None else live[value] for value in sources]
+        results = compute(inputs) if step is None else step(node, inputs, compute)
+        live.update(zip(node.outputs, results, strict=True))
+        for value in dead:
+            del live[value]
+
+
+def _run_on_copy(
+    segment: list[_Instruction], start: dict[ir.Value, Tensor], step: Step | None
+) -> dict[ir.Value, Tensor]:
+    live = dict(start)
+    _run(segment, live, step)
+    return live

@@ -18,7 +18,7 @@ from edgeexport.quantize.usable import ALL_SEEN, EVERYTHING, Interval, Usable, h
 
 HEADROOMS_16 = np.array([8.0, 4.0, 2.0, 1.3])  # for unseen data: the first that does negligible damage
 NEGLIGIBLE = 2e-4  # of the damage that the goal allows
-FEW_SAMPLES = 12  # with fewer, even an 8-bit range needs headroom
+FEW_SAMPLES = 12  # with fewer, every range needs more headroom
 FRACTIONS = 2.0 ** -np.arange(0, 10, 1 / 8)  # of the range, tried as clipping points; the widest first
 BOUNDED: dict[str, Interval] = {
     "Sigmoid": (0.0, 1.0),
@@ -135,11 +135,12 @@ class Ranges:
         if bits == 8 and all(tap in self.settled.narrow for tap in taps):
             return _within(_moved(hull([self.settled.narrow[tap] for tap in taps]), offset), usable)
         low, high = _moved(hull([self.seen(tap) for tap in taps]), -offset)
-        histogram, headroom = self._merged(taps), max(FEW_SAMPLES / self.sensitivity.samples, 1) ** 0.25
+        histogram, scarcity = self._merged(taps), max(FEW_SAMPLES / self.sensitivity.samples, 1)
+        headroom = scarcity**0.25
         if bits == 16:
             extent = max(map(abs, _within(_moved((low, high), offset), usable)))
             harmless = histogram.rounding(HEADROOMS_16 * extent / 2**15) <= NEGLIGIBLE
-            headroom = float(HEADROOMS_16[harmless].max(initial=HEADROOMS_16[-1]))
+            headroom = float(HEADROOMS_16[harmless].max(initial=HEADROOMS_16[-1] * scarcity**0.5))
         reach = _moved((min(low, 0.0) * headroom, max(high, 0.0) * headroom), offset)
         if bounds := self._bounds(value):
             reach = bounds if bits == 16 and bounds in BOUNDED.values() else _within(reach, bounds)

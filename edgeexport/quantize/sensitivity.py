@@ -5,18 +5,18 @@ projection is, on average, the task's metric of the error at the outputs.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from edgeexport.errors import UserError
-from edgeexport.graph import Arrays, attributes, is_float, origin, shape, size
+from edgeexport.graph import Arrays, attributes, is_float, origin, shape
 from edgeexport.ops import Executor, Kind, lookup
 from edgeexport.ops.executor import Compute
 from edgeexport.processes import mapped
@@ -29,7 +29,6 @@ from edgeexport.verify import Judge
 
 EVENING = 0.75  # damage is heavy-tailed: each sample is divided by this power of its own total
 COHERENCE = 2.0  # a weight's error is the same at every position, so its effects add up more than noise does
-LARGE_GRAPH = 2**29  # elements in all; above that, tensors wait for the backward pass in bfloat16
 STEP_NOISE = 0.05  # of a cell, or of the unit that a value is rounded to
 RANK_NOISE = 0.02  # of the spread of values that are ranked or compared
 POLES = ("Sqrt", "Log", "Pow", "Reciprocal", "Div", "Asin", "Acos", "ReduceL2")  # of their slopes
@@ -78,13 +77,12 @@ def measure_sensitivity(
     ]
     result = Sensitivity(len(feeds), {tap: Histogram() for tap in taps}, dict.fromkeys(work.layers, 0.0))
     noise = {node: weights.noise for node, weights in rounded.items()}
-    large = sum(size(value) for node in work.graph for value in node.outputs) > LARGE_GRAPH
     executor, softmaxes = Executor(work.graph, device), [x for x in work.graph if x.op_type == "Softmax"]
 
     def look(index: int) -> tuple[list[Histogram | None], list[float], list[float], Arrays]:
         """One sample's findings for each tap, layer and Softmax, and its outputs."""
-        probe = _Probe(result, noise, np.random.default_rng([seed, 1, index]), large)
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(probe.pack, _unpack):
+        probe = _Probe(result, noise, np.random.default_rng([seed, 1, index]), device)
+        with torch.enable_grad():
             outputs = executor.run(feeds[index], probe.step)
             probe.backward(work.graph, outputs, judge)
         return (
@@ -114,69 +112,75 @@ def measure_sensitivity(
     return result
 
 
+class _Watch(torch.autograd.Function):
+    """Gives `x`, and a zero by which the backward pass comes here even if nothing depends on `x` smoothly."""
+
+    @staticmethod
+    def forward(
+        context: Any, x: Tensor, zero: Tensor, record: Callable[[Tensor, Tensor], None]
+    ) -> tuple[Tensor, Tensor]:
+        context.set_materialize_grads(False)
+        context.save_for_backward(x)
+        context.record = record
+        return x.detach(), zero.detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor | None, _: Tensor) -> tuple[Tensor | None, None, None]:
+        x = context.saved_tensors[0].detach()
+        context.record(x, torch.zeros_like(x) if gradient is None else gradient)
+        return gradient, None, None
+
+
 class _Probe:
     """One sample's forward and backward pass."""
 
     def __init__(
-        self, total: Sensitivity, noise: dict[ir.Node, Tensor], random: np.random.Generator, large: bool
+        self, total: Sensitivity, noise: dict[ir.Node, Tensor], random: np.random.Generator, device: str
     ) -> None:
-        self.total, self.noise, self.random, self.large = total, noise, random, large
-        self.packed: dict[tuple[object, ...], tuple[StorageWeakRef, Tensor]] = {}
+        self.total, self.noise, self.random = total, noise, random
         self.histograms: dict[Tap, Histogram] = {}
         self.weights: dict[ir.Node, float] = {}
         self.peaks: dict[ir.Node, float] = {}
-        self.waiting: dict[Tap, Tensor] = {}  # values whose gradient has not come yet
-        self.decisions: list[Tensor] = []
+        self._zero = torch.zeros((), device=device, requires_grad=True)
+        self._zeros: list[Tensor] = []
+        self._decisions: list[Tensor] = []
+        self._forwards = True  # a step that the backward pass repeats leaves nothing here
 
     def step(self, node: ir.Node, inputs: list[Tensor | None], compute: Compute) -> Sequence[Tensor]:
         inputs = [None if x is None else self._watch((node, index), x) for index, x in enumerate(inputs)]
         if node.op_type in POLES:
             inputs = [_with_finite_gradient(x) if x is not None and x.requires_grad else x for x in inputs]
         outputs, first = compute(inputs), inputs[0] if inputs else None
-        if node.op_type == "Softmax" and first is not None:
+        if node.op_type == "Softmax" and first is not None and self._forwards:
             self.peaks[node] = float(first.detach().amax(attributes(node).get("axis", -1)).min())
         if node in self.noise:
             outputs[0].register_hook(partial(self._weigh, node))
         return outputs
 
-    def pack(self, x: Tensor) -> Tensor:
-        """What is kept of a tensor for the backward pass. All who ask for the same one share it."""
-        if not (self.large and x.requires_grad and x.dtype == torch.float32 and x.numel() > 2**20):
-            return x.detach()
-        # The weak reference keeps the storage's address, though not its memory, from being used again.
-        storage = StorageWeakRef(x.untyped_storage())
-        key = (storage.cdata, x.storage_offset(), x.shape, x.stride())
-        if key not in self.packed:
-            self.packed[key] = storage, x.detach().bfloat16()
-        return self.packed[key][1]
-
     def backward(self, graph: ir.Graph, outputs: dict[str, Tensor], judge: Judge) -> None:
         watched = {
             value.name: self._watch(value, outputs[value.name]) for value in graph.outputs if value.name
         }
-        features = torch.cat([judge.features(watched).float(), *self.decisions])
-        self.packed.clear()
-        if features.requires_grad:
-            signs = self.random.integers(0, 2, len(features), dtype=np.int8) * 2 - 1
-            features.backward(torch.from_numpy(signs).to(features))
-        for tap, x in list(self.waiting.items()):
-            self._record(tap, torch.zeros_like(x))
+        features = torch.cat([judge.features(watched).to(self._zero), *self._decisions])
+        signs = torch.from_numpy(self.random.integers(0, 2, len(features), dtype=np.int8) * 2 - 1)
+        total = torch.stack([features @ signs.to(features), self._zero, *self._zeros]).sum()
+        self._forwards, self._zeros, self._decisions = False, [], []
+        total.backward()
 
     def _watch(self, tap: Tap, x: Tensor) -> Tensor:
         """An alias of its own for the tap, so that its gradient is told apart from that of other readers."""
         if tap not in self.total.histograms:
             return x
-        self.waiting[tap] = self.pack(x)
-        alias = torch.ops.aten.alias(x) if x.requires_grad else x.detach().requires_grad_()
-        alias.register_hook(partial(self._record, tap))
-        if (tolerance := decision_tolerance(tap, x.detach())) < math.inf:
-            self.decisions.append(alias.flatten() / (tolerance * math.sqrt(x.numel())))
+        alias: Tensor
+        alias, zero = _Watch.apply(x, self._zero, partial(self._record, tap))
+        if self._forwards:
+            self._zeros.append(zero)
+            if (tolerance := decision_tolerance(tap, x.detach())) < math.inf:
+                self._decisions.append(alias.flatten() / (tolerance * math.sqrt(x.numel())))
         return alias
 
-    def _record(self, tap: Tap, gradient: Tensor | None) -> None:
-        if gradient is None:
-            return
-        histogram = Histogram.of(self.waiting.pop(tap), gradient, self.random)
+    def _record(self, tap: Tap, x: Tensor, gradient: Tensor) -> None:
+        histogram = Histogram.of(x, gradient, self.random)
         if math.isnan(histogram.low):
             raise UserError(_not_a_number(tapped(tap)))
         self.histograms[tap] = histogram
@@ -194,10 +198,6 @@ def _with_finite_gradient(x: Tensor) -> Tensor:
     alias: Tensor = torch.ops.aten.alias(x)
     alias.register_hook(lambda gradient: None if gradient is None else gradient.nan_to_num(0, 0, 0))
     return alias
-
-
-def _unpack(x: Tensor) -> Tensor:
-    return x.float() if x.dtype == torch.bfloat16 else x
 
 
 def _not_a_number(value: ir.Value) -> str:

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from edgeexport.graph import constant, operand, shape, size
 from edgeexport.rewrite.draft import Draft
+from edgeexport.rewrite.ends import around_selection
 from edgeexport.rewrite.evaluate import reads
 from edgeexport.rewrite.layers import Layer
 from edgeexport.rewrite.layout import VIEWS, Layout, Run
@@ -33,6 +34,11 @@ def split_head(node: ir.Node, b: Draft) -> Replacement:
     squashed = [cut.outputs[0] for cut, _ in cuts if _reaches_squash(cut.outputs[0], REACH)]
     if len(cuts) < 2 or not squashed:
         return None
+    limits = b.target.ops.get(node.op_type)
+    if limits is not None and limits.accumulator_output and node.graph is not None:
+        decoded, _ = around_selection(node.graph)
+        if all(cut in decoded for cut, _ in cuts):
+            return None  # the host gets the accumulator
     peaks = [np.abs(x).max() for value in (node.outputs[0], *squashed) if (x := b.sample(value)) is not None]
     if not peaks:
         return None

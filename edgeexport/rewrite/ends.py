@@ -2,11 +2,13 @@
 
 import onnx_ir as ir
 
-from edgeexport.graph import HOST, is_constant, operand, shape, size
+from edgeexport.graph import elements, is_constant, operand, shape, size
+from edgeexport.npu.placement import host_reason
+from edgeexport.npu.program import HOMOGENEOUS
 from edgeexport.rewrite.draft import Draft
 from edgeexport.rewrite.engine import Engine
 from edgeexport.rewrite.evaluate import reads
-from edgeexport.rewrite.host import HOMOGENEOUS, is_layer, mark_host, pays_on_host
+from edgeexport.rewrite.host import is_layer, mark_host, pays_on_host
 from edgeexport.rewrite.layout import view_source
 from edgeexport.rewrite.match import made_by
 from edgeexport.rewrite.rule import Replacement, rule
@@ -44,16 +46,31 @@ def multiply_by_rate(node: ir.Node, b: Draft) -> Replacement:
     return None if is_constant(x) or size(x) <= size(step) else b.Mul(x, b.Reciprocal(step))
 
 
-def final_selection(engine: Engine) -> None:
-    """Rows that a top-k selects and no layer reads again are decoded in float: sizes, angles and ids."""
-    graph, target = engine.graph, engine.target
+def around_selection(graph: ir.Graph) -> tuple[list[ir.Node], list[ir.Node]]:
+    """The nodes between the last layers and a top-k that no layer follows; and that top-k with its sequel."""
     feeding = ancestors(value for node in graph if is_layer(node) for value in node.outputs)
-    selected = {
-        value for node in graph if node.op_type == "TopK" and node not in feeding for value in node.outputs
-    }
-    tail = [node for node in descendants(graph, selected) if HOST not in node.metadata_props]
-    if not all(map(target.refusal, tail)) and pays_on_host(engine, tail, ALLOWANCE):
-        mark_host(engine, tail, "host_selection", "it decodes the rows that a top-k has selected")
+    selections = [node for node in graph if node.op_type == "TopK" and node not in feeding]
+    behind = [*selections, *descendants(graph, {value for node in selections for value in node.outputs})]
+    ahead, found = [], set(behind)
+    for node in reversed(graph):
+        is_light = node not in feeding and node not in found and 0 < elements(node.outputs[0]) <= SMALL
+        if is_light and node.successors() and found.issuperset(node.successors()):
+            ahead.append(node)
+            found.add(node)
+    return ahead, behind
+
+
+def final_selection(engine: Engine) -> None:
+    """Rows that a top-k selects and no layer reads again are decoded in float: sizes, angles and ids.
+
+    So is what leads from the last layers to them, since it joins metres, angles and scores in one tensor.
+    """
+    ahead, behind = around_selection(engine.graph)
+    for nodes, reason in ((behind, "has selected"), (ahead, "selects from")):
+        tail = [node for node in nodes if not host_reason(node, engine.target)]
+        if tail and not pays_on_host(engine, tail, ALLOWANCE):
+            return
+        mark_host(engine, tail, "host_selection", f"it decodes the rows that a top-k {reason}")
 
 
 RULES = (multiply_by_rate,)

@@ -6,11 +6,12 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_ir as ir
 
-from edgeexport.graph import GRID, HOST, constant, is_float, operand, shape
+from edgeexport.graph import GRID, HOST, constant, is_float, operand
 from edgeexport.npu.latency import estimate
 from edgeexport.npu.parts import turns
 from edgeexport.npu.placement import place
 from edgeexport.npu.presets import preset_widths
+from edgeexport.npu.program import multiplies_coordinates
 from edgeexport.ops import Kind, lookup
 from edgeexport.rewrite.engine import Engine
 from edgeexport.rewrite.evaluate import reads
@@ -20,7 +21,6 @@ from edgeexport.rewrite.walks import ancestors, functions_of
 
 HUGE = 1e30  # stands for infinity, and leaves no integer for any other number in its tensor
 MAX_TURNS_PRICED = 8  # each costs an estimate of the whole graph
-HOMOGENEOUS = 4  # the longest vector that geometry multiplies by a matrix
 
 
 def mark_host(engine: Engine, nodes: Iterable[ir.Node], name: str, reason: str) -> None:
@@ -50,9 +50,7 @@ def is_layer(node: ir.Node | None) -> bool:
     """Whether it works on features: a sampler, a norm, or a product of more than coordinates."""
     if node is None or (op := lookup(node)) is None or GRID in node.metadata_props:
         return False
-    if node.op_type in ("MatMul", "Gemm"):
-        return shape(node.inputs[0])[-1] > HOMOGENEOUS
-    return op.kind in (Kind.MATRIX, Kind.SAMPLE, Kind.NORMALIZE)
+    return op.kind in (Kind.MATRIX, Kind.SAMPLE, Kind.NORMALIZE) and not multiplies_coordinates(node)
 
 
 def projections(engine: Engine) -> None:

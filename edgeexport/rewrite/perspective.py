@@ -12,9 +12,9 @@ import numpy as np
 import onnx_ir as ir
 
 from edgeexport.graph import constant, is_constant, operand, shape
+from edgeexport.npu.program import HOMOGENEOUS
 from edgeexport.rewrite.draft import Draft
 from edgeexport.rewrite.evaluate import reads
-from edgeexport.rewrite.host import HOMOGENEOUS
 from edgeexport.rewrite.match import COMPARISONS, attribute, made_by, slice_ranges, with_constant
 from edgeexport.rewrite.rule import Replacement, Stage, rule
 

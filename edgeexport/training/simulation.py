@@ -10,7 +10,7 @@ from torch import Tensor
 from edgeexport.encoding import Encoding
 from edgeexport.graph import Arrays, Edge
 from edgeexport.npu.program import Program
-from edgeexport.ops import Executor
+from edgeexport.ops import Executor, lookup
 from edgeexport.ops.executor import Compute
 
 
@@ -23,16 +23,31 @@ class _Rounding(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, scale: Tensor, low: int, high: int) -> Tensor:
         exact = (x / scale.to(x.dtype)).nan_to_num_()
-        rounded = exact.round()
-        levels = rounded.clamp(low, high)
-        inside = levels == rounded
-        context.save_for_backward(inside, levels - exact * inside if context.needs_input_grad[1] else None)
-        return levels.mul_(scale)
+        result = exact.round().clamp_(low, high).mul_(scale)
+        context.save_for_backward(exact, *(result, scale) if context.needs_input_grad[1] else ())
+        context.limits = low - 0.5, high + 0.5
+        return result
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        inside, slope = context.saved_tensors
-        return gradient * inside, None if slope is None else (gradient * slope).sum(), None, None
+        exact, *learnt = context.saved_tensors
+        passed = torch.ops.aten.hardtanh_backward(gradient, exact, *context.limits)  # masks in one pass
+        if not learnt:
+            return passed, None, None, None
+        result, scale = learnt
+        return (
+            passed,
+            (gradient * result).addcmul_(passed, exact, value=-float(scale)).sum() / scale,
+            None,
+            None,
+        )
+
+
+def _only_moves(node: ir.Node, program: Program) -> bool:
+    """Whether the node's results are rounded already. A Pad's fill need not be."""
+    op, read = lookup(node), program.read.get((node, 0))
+    keeps = op is not None and op.keeps_encoding and node.op_type != "Pad"
+    return keeps and all(program.stored.get(value) == read for value in node.outputs)
 
 
 class Simulation:
@@ -42,6 +57,7 @@ class Simulation:
             edge: torch.tensor(program.read[edge].dequantize(integers), device=device)
             for edge, integers in program.integers.items()
         }
+        self._moves = {node for node in program.model.graph if _only_moves(node, program)}
         activations = [encoding for edge, encoding in program.read.items() if edge not in program.integers]
         self._scales = {
             encoding: torch.tensor(encoding.scale, device=device)
@@ -67,6 +83,8 @@ class Simulation:
                     inputs[index] = constants[node, index]
                 elif value is not None and program.read.get((node, index)) != program.stored.get(value):
                     inputs[index] = rounded(inputs[index], program.read.get((node, index)))
+            if node in self._moves:
+                return compute(inputs)
             results = zip(node.outputs, compute(inputs), strict=True)
             return [rounded(y, program.stored.get(value)) for value, y in results]
 

@@ -16,7 +16,6 @@ from edgeexport.npu.program import Program
 from edgeexport.npu.target import Target
 from edgeexport.ops import Executor, open_session
 from edgeexport.processes import mapped
-from edgeexport.progress import track
 from edgeexport.verify.detections import Detections
 from edgeexport.verify.diagnosis import Suspect, diagnose
 from edgeexport.verify.drift import Span
@@ -140,7 +139,7 @@ def check_export(
     executor, suspects = Executor(float_model.graph), []
     if not verdict.passed and first:
         feeds = [feed(samples[index]) for index in verdict.worst_samples[:DIAGNOSED_SAMPLES]]
-        suspects = diagnose(executor, emulator, fitted, track(feeds, "Diagnosing"), wrong_weights)
+        suspects = diagnose(executor, emulator, fitted, feeds, wrong_weights)
     return Check(
         verdict,
         float_verdict,

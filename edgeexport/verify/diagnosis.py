@@ -5,29 +5,32 @@ gradient of the judge's features along a random direction tells how much of it r
 in one backward pass.
 """
 
+import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from edgeexport.graph import Arrays, is_constant, origin, size
+from edgeexport.graph import Arrays, is_constant, origin
 from edgeexport.npu.emulator import Emulator
 from edgeexport.npu.program import ACTIVATIONS
 from edgeexport.ops import Executor
 from edgeexport.ops.executor import Compute, float_kernel
-from edgeexport.progress import note
+from edgeexport.ops.segments import is_large
+from edgeexport.progress import track
 from edgeexport.verify.causes import Cause, LocalOp, Reason, explain
 from edgeexport.verify.judge import Judge
 from edgeexport.verify.trace import Observed, observe
 from edgeexport.verify.weights import WrongWeights
 
 DIRECTIONS = 4  # for each sample
-LARGEST_GRAPH = 2**30  # elements in all tensors, each of which takes about 8 bytes during a diagnosis
+SPOOLED = 2**23  # bytes, from which a tensor of a large graph waits on disk
 SUSPECTS = 5
 LEAST_SHARE = 0.03
 
@@ -49,20 +52,20 @@ def diagnose(
     executor: Executor,
     emulator: Emulator,
     judge: Judge,
-    feeds: Iterable[Arrays],
+    feeds: Sequence[Arrays],
     wrong_weights: Sequence[WrongWeights] = (),
 ) -> list[Suspect]:
-    """The ops to blame on these samples, the worst first. `executor` runs the float graph."""
+    """The ops to blame on these samples; of a large graph, on the first. `executor` runs it in float."""
     graph = emulator.program.model.graph
-    if sum(size(x) for node in graph if node.op_type != "Reshape" for x in node.outputs) > LARGEST_GRAPH:
-        note("The graph is too large to diagnose. See the error along the graph, or a smaller --shape.")
-        feeds = []
+    large = is_large(graph)
     twins = {node.name: node for node in graph}
     generator = torch.Generator().manual_seed(0)
     totals: dict[ir.Node, float] = defaultdict(float)
     causes: dict[ir.Node, tuple[float, Cause]] = {}
-    for sample in feeds:
-        run = _Run(executor, observe(emulator, sample))
+    for sample in track(feeds[:1] if large else feeds, "Diagnosing"):
+        run = _Run(
+            executor, observe(emulator, sample, _spooled) if large else observe(emulator, sample), large
+        )
         damages = run.damages(judge, sample, generator)
         for rank, (value, damage) in enumerate(sorted(damages.items(), key=lambda item: -item[1])):
             node = run.owner(value)
@@ -84,11 +87,21 @@ def diagnose(
     ]
 
 
-class _Run:
-    """The float graph beside one run of the emulator."""
+def _spooled(array: np.ndarray) -> np.ndarray:
+    if array.nbytes < SPOOLED:
+        return array
+    with tempfile.TemporaryFile() as file:
+        file.write(np.ascontiguousarray(array).data)
+        file.flush()
+        return np.memmap(file, array.dtype, "r", 0, array.shape)
 
-    def __init__(self, executor: Executor, seen: dict[str, Observed]) -> None:
-        self.executor, self.seen = executor, seen
+
+class _Run:
+    """The float graph beside one run of the emulator. In a `large` one, no op's error is kept."""
+
+    def __init__(self, executor: Executor, seen: dict[str, Observed], large: bool) -> None:
+        self.executor, self.seen, self._large = executor, seen, large
+        self._errors: dict[ir.Value, Tensor] = {}
 
     def owner(self, value: ir.Value) -> ir.Node:
         """The op that wrote a tensor: an absorbed activation is part of the op before it."""
@@ -113,33 +126,39 @@ class _Run:
             return None if value is None else self.executor.constants[value]
         return torch.tensor(self.seen[str(value.name)].real())
 
-    def _own_error(self, value: ir.Value, like: Tensor) -> Tensor | None:
-        """None where the two graphs do not correspond."""
-        if value.name not in self.seen or self.seen[value.name].array.shape != like.shape:
-            return None
-        if not all(x is None or is_constant(x) or x.name in self.seen for x in self.owner(value).inputs):
-            return None
+    def _corresponds(self, value: ir.Value, result: Tensor) -> bool:
+        """Whether the emulator has this tensor, and all that its op reads."""
+        if value.name not in self.seen or self.seen[value.name].array.shape != result.shape:
+            return False
+        return all(x is None or is_constant(x) or x.name in self.seen for x in self.owner(value).inputs)
+
+    def _own_error(self, value: ir.Value) -> Tensor:
+        if value in self._errors:
+            return self._errors[value]
         op = self.local_op(value)
-        error = torch.tensor(self.seen[value.name].real()) - op.compute(op.inputs)
-        return error.nan_to_num(0, 0, 0).bfloat16()  # one is kept for every tensor of the graph
+        error = (
+            torch.tensor(self.seen[str(value.name)].real()).sub_(op.compute(op.inputs)).nan_to_num_(0, 0, 0)
+        )
+        if not self._large:
+            self._errors[value] = error = error.bfloat16()
+        return error
 
     def damages(self, judge: Judge, feeds: Arrays, generator: torch.Generator) -> dict[ir.Value, float]:
         """The squared change of the features that each tensor's own error causes."""
         damages: dict[ir.Value, float] = {}
-        errors: dict[ir.Value, Tensor] = {}
+        compared: dict[ir.Value, None] = {}
         anchor = torch.zeros((), requires_grad=True)
 
         def weigh(value: ir.Value, gradient: Tensor | None) -> None:
-            if gradient is not None:
-                change = float((gradient * errors[value]).nan_to_num(0, 0, 0).sum())
+            if gradient is not None and (error := self._own_error(value)).any():
+                change = float((gradient * error).nan_to_num_(0, 0, 0).sum())
                 damages[value] = damages.get(value, 0.0) + change**2
 
         def step(node: ir.Node, inputs: list[Any], compute: Compute) -> list[Tensor]:
             results = list(compute(inputs))
             for index, (value, result) in enumerate(zip(node.outputs, results, strict=True)):
-                error = self._own_error(value, result) if result.is_floating_point() else None
-                if error is not None and error.any():
-                    errors[value] = error
+                if result.is_floating_point() and self._corresponds(value, result):
+                    compared[value] = None
                     results[index] = result if result.requires_grad else result + anchor
                     results[index].register_hook(partial(weigh, value))
             return results
@@ -148,9 +167,9 @@ class _Run:
             features = judge.features(self.executor.run(feeds, step))
         for _ in range(DIRECTIONS if features.requires_grad else 0):
             features.backward(torch.randn(features.shape, generator=generator), retain_graph=True)
-        return damages or self._relative(errors)
+        return damages or {value: error for value in compared if (error := self._relative_error(value))}
 
-    def _relative(self, errors: dict[ir.Value, Tensor]) -> dict[ir.Value, float]:
+    def _relative_error(self, value: ir.Value) -> float:
         """Where no gradient arrives, as with integer outputs, each error counts against its own tensor."""
-        powers = {value: float((self.seen[str(value.name)].real() ** 2).sum()) for value in errors}
-        return {x: float(error.float().square().sum()) / (powers[x] or 1.0) for x, error in errors.items()}
+        power = float((self.seen[str(value.name)].real() ** 2).sum())
+        return float(self._own_error(value).float().square().sum()) / (power or 1.0)
