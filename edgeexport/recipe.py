@@ -76,6 +76,7 @@ class OutputSpec(Section):
 
 class Accuracy(Section):
     agreement: Annotated[float, Field(ge=0, le=100)] = 96.0  # AP against confident float detections
+    retention: PositiveFloat | None = None  # percent of the task metric; on labelled data, in place of that
     sqnr_db: float = 25.0
     state_db: float = 15.0  # for outputs that only the next frame reads
     # The score above which a detection is confident: by default 0.9 after softmax and 0.3 after sigmoid.

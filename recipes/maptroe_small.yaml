@@ -14,10 +14,9 @@ swaps:
   CameraAttention: edgeexport.models.swaps:SampledCameraAttention
 target: j6m
 precision: auto
-calibration: {data: "drive:400x1:2"}
+calibration: {data: "drive:400x3:2"}
 finetune:
   loss: edgeexport.models.training.finetuning:map_loss
-  steps: 200
-  learning_rate: 0.03
+  steps: 600
+  learning_rate: 0.3
   schedule: cosine
-  learn_scales: true

@@ -12,10 +12,9 @@ outputs:
   labels: {kind: class_ids}
 target: j6m
 precision: auto
-calibration: {data: "drive:200x1:2"}
+calibration: {data: "drive:400x3:2"}
 finetune:
   loss: edgeexport.models.training.finetuning:box_loss
-  steps: 200
-  learning_rate: 0.03
+  steps: 600
+  learning_rate: 0.3
   schedule: cosine
-  learn_scales: true

@@ -28,10 +28,9 @@ outputs:
   ids: {kind: track_ids}
 target: j6m
 precision: auto
-calibration: {data: "drive:16x10:2"}
+calibration: {data: "drive:40x10:2"}
 finetune:
   loss: edgeexport.models.training.finetuning:box_loss
-  steps: 120
-  learning_rate: 0.03
+  steps: 600
+  learning_rate: 0.3
   schedule: cosine
-  learn_scales: true

@@ -58,6 +58,12 @@ class Sample:
     notes: tuple[str, ...] = ()  # what any result on it must say
     extras: Arrays = field(default_factory=dict)  # stored arrays that are no input, such as labels
 
+    @property
+    def has_labels(self) -> bool:
+        """Whether they are of a kind from which the check computes a task metric."""
+        in_frame = () if self.frame is None else (self.frame.objects, self.frame.elements)
+        return any(labels is not None for labels in (self.labels, *in_frame))
+
 
 class Lazy(Sequence[T]):
     """`function` of each item, computed whenever it is asked for, so that memory holds one at a time."""

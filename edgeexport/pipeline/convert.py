@@ -76,10 +76,10 @@ def write_bundle(
         save(captured.model, draft.path / bundle.SOURCE)
         reference = Recording(job.source, held_out, captured.loader, job.recipe, draft.scratch / "held_out")
         name, recipe, target, reference_name = job.name, job.recipe, job.target, job.source.description
-        draft.write_recipe(_repeatable(job, draft.path), target)
-        draft.write_split(calibration, held_out)
         unseen = {record.name for record in held_out}
         tune = prepare and prepare(job, [x for x in records if x.name not in unseen], draft)
+        draft.write_recipe(_repeatable(job, draft.path), target)
+        draft.write_split(calibration, held_out)
         del job  # the source's weights and buffers would otherwise add to the peak of memory
 
         rewritten, judge, quantized = rewrite_and_quantize(captured, target, recipe)

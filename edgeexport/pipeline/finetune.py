@@ -21,6 +21,8 @@ from edgeexport.report.report import Report
 from edgeexport.training.losses import Loss
 from edgeexport.training.trainer import Trainer
 
+TASK_RETENTION = 98.0  # a task loss makes another model, which labels can judge and agreement cannot
+
 
 def finetune(
     model: Model, samples: Data | None = None, out: Location | None = None, **options: Unpack[Options]
@@ -35,6 +37,8 @@ def finetune(
     def prepare(job: Job, records: Sequence[Record], draft: Draft) -> Tune:
         recipe, target, loader, loss = job.recipe, job.target, Loader(job.recipe), Loss(job.recipe.finetune)
         parts = split_for_training(records, recipe)
+        if recipe.finetune.loss and recipe.accuracy.retention is None and loader.load(records[0]).has_labels:
+            recipe.accuracy = recipe.accuracy.model_copy(update={"retention": TASK_RETENTION})
         training, validation = (
             Recording(job.source, part, loader, recipe, draft.scratch / name)
             for name, part in zip(("training", "validation"), parts, strict=True)

@@ -17,7 +17,7 @@ from edgeexport.progress import note
 class Progress:
     step: Tensor  # how many have been taken
     vector: Tensor
-    momentum: Tensor  # Adam's two moments
+    momentum: Tensor  # the running means of the gradient, and of its square
     power: Tensor
     average: Tensor  # of the recent vectors; this is what is validated
     best: Tensor

@@ -65,9 +65,8 @@ class _Filters:
         bias = (self.bias + (bias_change * self.bias_step - drift)) / input_factor
         return weight.view(self.shape), _Levels.apply(bias, 2**31 - 1)
 
-    def confine(self, weight_change: Tensor) -> None:
-        change, reach = weight_change.view_as(self.weight), self.limit / self.weight_step
-        start = self.weight / self.weight_step
+    def confine(self, change: Tensor) -> None:
+        start, reach = self.weight / self.weight_step, self.limit / self.weight_step
         gain = (change * self.weight).sum(1) * self.weight_step / self.norm**2
         change -= (gain - gain.clamp(-LARGEST_GAIN_CHANGE, LARGEST_GAIN_CHANGE))[:, None] * start
         change.clamp_(-reach - start, reach - start)
@@ -91,6 +90,11 @@ class Parameters:
 
     def zeros(self) -> Tensor:
         return torch.zeros(sum(self._sizes), device=self._device)
+
+    def filters(self, vector: Tensor) -> list[Tensor]:
+        """The views [O, K] of a vector that stand for each layer's weights."""
+        parts = vector.split(self._sizes)[:-1:2]
+        return [part.view_as(layer.weight) for layer, part in zip(self._layers, parts, strict=True)]
 
     def realize(self, vector: Tensor) -> tuple[dict[Edge, Tensor], dict[Encoding, Tensor]]:
         """The constants and the scales that the vector stands for, as `Simulation.run` takes them."""
@@ -122,9 +126,9 @@ class Parameters:
 
     def confine(self, vector: Tensor) -> None:
         """Move the vector back to what can be exported and checked."""
-        *changes, logarithms = vector.split(self._sizes)
+        logarithms = vector.split(self._sizes)[-1]
         logarithms.clamp_(-LARGEST_SCALE_CHANGE / SCALE_STEP, LARGEST_SCALE_CHANGE / SCALE_STEP)
-        for layer, change in zip(self._layers, changes[::2], strict=True):
+        for layer, change in zip(self._layers, self.filters(vector), strict=True):
             layer.confine(change)
 
     def _levels(self, vector: Tensor) -> tuple[list[tuple[Tensor, Tensor]], dict[Encoding, Tensor]]:

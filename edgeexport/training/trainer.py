@@ -24,6 +24,7 @@ from edgeexport.quantize.overrides import results
 from edgeexport.recipe import Recipe
 from edgeexport.training.checkpoint import Checkpoint, Progress
 from edgeexport.training.losses import Loss
+from edgeexport.training.optimizer import advance
 from edgeexport.training.parameters import Parameters, free_scales, trainable
 from edgeexport.training.simulation import Simulation
 from edgeexport.verify import Judge
@@ -71,14 +72,12 @@ class Trainer:
         training: Examples,
         validation: Examples,
     ) -> None:
-        self._quantized, self._target, self._recipe, self._settings = (
-            quantized,
-            target,
-            recipe,
-            recipe.finetune,
-        )
+        self._quantized, self._target = quantized, target
+        self._recipe, self._settings = recipe, recipe.finetune
         self._loss, self._training, self._validation = loss, training, validation
         self._judge = judge.fitted(map(validation.outputs, validation.samples))
+        scored = recipe.accuracy.retention is not None and validation.samples[0].has_labels
+        self._for_labels = scored and recipe.finetune.loss is not None
         program = quantized.program
         layers = trainable(program, quantized.patch_means)
         ranged = [pattern for pattern, override in recipe.overrides.items() if override.range is not None]
@@ -100,17 +99,12 @@ class Trainer:
         if (earlier := checkpoint.load(recipe.device)) is not None:
             progress = earlier
             note(f"Resuming after step {int(progress.step)} from {file}.")
-        optimizer = torch.optim.Adam([progress.vector], eps=1e-15)
-        state = {"step": progress.step, "exp_avg": progress.momentum, "exp_avg_sq": progress.power}
-        optimizer.state[progress.vector] = state  # Adam updates these in place
         saved = time.monotonic()
         for step in range(int(progress.step), settings.steps):
-            decay = (
-                (1 + math.cos(math.pi * step / settings.steps)) / 2 if settings.schedule == "cosine" else 1
-            )
-            optimizer.param_groups[0]["lr"] = settings.learning_rate * decay
-            progress.vector.grad = self._gradient(progress.vector, step)
-            optimizer.step()
+            phase = math.pi * step / settings.steps if settings.schedule == "cosine" else 0
+            decay = (1 + math.cos(phase)) / 2
+            gradient = self._gradient(progress.vector, step)
+            advance(progress, gradient, settings.learning_rate * decay, self._parameters.filters)
             self._parameters.confine(progress.vector)
             # At a constant rate the vector keeps wandering about the optimum; its mean lies nearer.
             progress.average.lerp_(progress.vector, min(2 / self._interval, 1.0))
@@ -170,6 +164,9 @@ class Trainer:
                 yield want, got
 
         verdict = self._judge.compare(pairs(), intervals=False)
+        figures = "".join(f", {x.name} {x.value:.2f} {x.unit}" for x in verdict.figures if x.goal is not None)
+        if self._for_labels:
+            verdict = verdict.without_agreement()
         loss, load = float(np.mean(losses)), max((figure.load for figure in verdict.figures), default=0.0)
         load += MISSED * bool(verdict.faults)
         rows = progress.history.tolist()
@@ -184,7 +181,6 @@ class Trainer:
             progress.best.copy_(progress.average)
         step = int(progress.step)
         progress.history = torch.tensor([*rows, [step, loss, load, better]], dtype=torch.float64)
-        figures = "".join(f", {x.name} {x.value:.2f} {x.unit}" for x in verdict.figures if x.goal is not None)
         note(f"Step {step} of {self._settings.steps}: loss {loss:.4g}{figures}{' (best)' if better else ''}")
 
     def _allowed_load(self, first: float) -> float:

@@ -11,7 +11,9 @@ from edgeexport.data.images import channel_axis
 from edgeexport.data.sample import Labels, Sample
 from edgeexport.graph import Arrays
 from edgeexport.verify.detections import Detections, Head
+from edgeexport.verify.verdict import Figure, Verdict
 
+LEAST_METRIC = 1.0  # points; a share of less says nothing
 PER_IMAGE = 100  # COCO's limit
 LARGEST_FRACTION = 3.0  # boxes with no coordinate above this are fractions of the input, not its pixels
 
@@ -33,6 +35,17 @@ class Task:
             "quantized": self.quantized,
             "retention": self.retention,
         }
+
+
+def held_to_labels(verdict: Verdict, task: Task | None, goal: float | None) -> Verdict:
+    """With a `goal` for the retention of a task that was scored, that takes the place of the agreement."""
+    if goal is None:
+        return verdict
+    if task is None or task.retention is None or task.reference < LEAST_METRIC:
+        text = "accuracy.retention needs labelled objects that the float model finds, so it is not applied."
+        return replace(verdict, notes=[*verdict.notes, text])
+    verdict = verdict.without_agreement()
+    return replace(verdict, figures=[Figure("retention", task.retention, goal, "%"), *verdict.figures])
 
 
 def input_picture(sample: Sample) -> np.ndarray | None:

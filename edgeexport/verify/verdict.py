@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -57,6 +57,11 @@ class Verdict:
     @property
     def passed(self) -> bool:
         return not self.faults and all(figure.passed for figure in self.figures)
+
+    def without_agreement(self) -> "Verdict":
+        """Where labels judge a model's only detections, their agreement is no more than reported."""
+        names = ("agreement", "free-running agreement")
+        return replace(self, figures=[replace(x, goal=None) if x.name in names else x for x in self.figures])
 
     def failures(self) -> list[str]:
         return [*(f"Goal missed: {figure}." for figure in self.figures if not figure.passed), *self.faults]

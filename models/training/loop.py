@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from edgeexport.models.training.data import Batch
 from edgeexport.models.training.objective import Objective
 from edgeexport.models.training.optimizer import Muon
+from edgeexport.training.optimizer import THIN
 
 WARM_UP = 60  # steps
 COOL_DOWN = 0.6  # the last share of the steps, over which the rate falls to zero
 GENTLE = 0.2  # of the rate
-THIN = 12  # a matrix with a side below this is left to Adam
 LARGEST_GRADIENT = 30.0
 CONVOLUTIONAL = ("img_backbone", "img_neck", "sd_map_fusion", "position_encoder", "adapt_pos3d")
 

@@ -5,11 +5,9 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-MOMENTUM = 0.9
-NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # of an odd quintic that drives singular values towards 1
-ADAM_RMS = 0.2  # of Adam's typical update, so that one learning rate and one decay serve both
+from edgeexport.training.optimizer import MOMENTUM, orthogonalized
 
 
 class Muon(torch.optim.Optimizer):
@@ -28,18 +26,6 @@ class Muon(torch.optim.Optimizer):
             gradients = torch.stack([torch.zeros_like(x) if x.grad is None else x.grad for x in weights])
             average = self.state[weights[0]].setdefault("average", torch.zeros_like(gradients))
             matrices = gradients.lerp(average.lerp_(gradients, 1 - MOMENTUM), MOMENTUM).flatten(2)
-            updates = orthogonalized(matrices).mul_(rate * ADAM_RMS * max(matrices.shape[1:]) ** 0.5)
+            updates = orthogonalized(matrices).mul_(rate)
             for weight, update in zip(weights, updates.reshape(gradients.shape), strict=True):
                 weight.mul_(1 - rate * group["weight_decay"]).sub_(update)
-
-
-def orthogonalized(matrices: Tensor) -> Tensor:
-    """[N, rows, columns] with the same singular vectors, and singular values near 1."""
-    if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalized(matrices.mT).mT
-    a, b, c = NEWTON_SCHULZ
-    x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
-    for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x
