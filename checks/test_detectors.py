@@ -78,10 +78,6 @@ def test_a_two_stage_detector_converts_with_all_its_outputs(tmp_path):
     report = edgeexport.convert(
         model, out=tmp_path / "out", shape=(1, 3, 128, 160), settings={"calibration.samples": 4}
     )
-    # Seeded scores nearly tie at the cut of the query selection, and in some sample even 16 bits pick other
-    # queries. So the goal is asserted for the float graph, and for every output ahead of that selection.
-    ahead = [f for f in report.check.verdict.figures if f.name.startswith(("encoder_", "enc_outputs_"))]
-    assert report.check.float_verdict.passed
-    assert len(ahead) >= 5 and all(figure.passed for figure in ahead)
+    assert report.passed
     parts = sorted(file.name for file in (tmp_path / "out/parts").glob("*.onnx"))
     assert parts == ["0_npu.onnx", "1_host.onnx", "2_npu.onnx"]

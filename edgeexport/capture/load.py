@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 import onnx_ir as ir
 
 from edgeexport import footprint
@@ -74,15 +75,21 @@ def capture(
     if source.needs_verifying and probes:
         run = GraphRunner(model, "the captured graph")
         for feeds in probes:
-            change = difference(source.run(feeds), run(feeds))
+            expected, found = source.run(feeds), run(feeds)
+            change = difference(expected, found)
             if change and any(node.op_type == "TopK" for node in model.graph):
-                note(f"After capture, {change}. Near-ties in a top-k can do that; the check will tell.")
+                if difference(_sorted(expected), _sorted(found)):  # more than another order
+                    note(f"After capture, {change}. Near-ties in a top-k can do that; the check will tell.")
             elif change:
                 raise UserError(
                     f"The captured graph is not {source.description}: {change}. Look for randomness, for "
                     "state kept between calls, and for values that leave PyTorch and come back."
                 )
     return model
+
+
+def _sorted(outputs: Arrays) -> Arrays:
+    return {name: np.sort(array, axis=None) for name, array in outputs.items()}
 
 
 def _check_inputs_are_used(graph: ir.Graph) -> None:

@@ -25,8 +25,8 @@ CLIP_PENALTY = 4.0  # clipping is rare, so calibration sees too little of it
 FLOOR = 0.05  # of the mean squared gradient: what matters nothing in one sample may matter in the next
 
 BLOCK = 32  # large tensors are sampled in blocks of neighbours
-EXTREME_BLOCKS = 256  # those with the largest values, all taken
-RANDOM_BLOCKS = 768
+DRAWN_BLOCKS = 1024  # a quarter are those with the largest values, the rest are drawn at random
+MOST_DRAWN = 2**21  # values, where blocks are long
 
 
 @dataclass
@@ -41,11 +41,13 @@ class Histogram:
     flushed: np.ndarray = field(default_factory=lambda: np.zeros(BINS))
 
     @classmethod
-    def of(cls, x: Tensor, gradient: Tensor, generator: np.random.Generator) -> "Histogram":
-        """The histogram of one sample."""
+    def of(
+        cls, x: Tensor, gradient: Tensor, generator: np.random.Generator, block: int = BLOCK
+    ) -> "Histogram":
+        """The histogram of one sample. Errors that lean one way add up within a `block`, and not beyond."""
         order = sorted(range(x.ndim), key=x.stride, reverse=True)
         flat, slopes = (t.permute(order).reshape(-1).float() for t in (x, gradient))
-        values, g, multiplicity = _draw(flat, slopes, generator)
+        values, g, multiplicity = _draw(flat, slopes, generator, block)
         bits = values.view(np.int32)
         index = np.clip(((bits & 0x7FFFFFFF) >> _SHIFT) - _FIRST, 0, BINS - 1) + (bits < 0) * BINS
         count, signed, weight = (
@@ -92,28 +94,28 @@ def _from_top(bins: np.ndarray) -> np.ndarray:
 
 
 def _draw(
-    x: Tensor, g: Tensor, generator: np.random.Generator
+    x: Tensor, g: Tensor, generator: np.random.Generator, block: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
     """Values that include both extremes, their gradients, and how many values each stands for.
 
     Gradients are scaled by the root of that number, which keeps sums of squares unbiased.
     """
-    blocks = len(x) // BLOCK
-    if blocks <= EXTREME_BLOCKS + RANDOM_BLOCKS:
+    blocks, quarter = len(x) // block, max(min(DRAWN_BLOCKS, MOST_DRAWN // block) // 4, 1)
+    if blocks <= 4 * quarter:
         return x.cpu().numpy(), g.cpu().double().numpy(), None
-    rows, slopes = x[: blocks * BLOCK].view(blocks, BLOCK), g[: blocks * BLOCK].view(blocks, BLOCK)
+    rows, slopes = x[: blocks * block].view(blocks, block), g[: blocks * block].view(blocks, block)
     highest, lowest = rows.amax(1).cpu().numpy(), rows.amin(1).cpu().numpy()
-    extreme = np.argpartition(np.maximum(highest, -lowest), -EXTREME_BLOCKS)[-EXTREME_BLOCKS:]
+    extreme = np.argpartition(np.maximum(highest, -lowest), -quarter)[-quarter:]
     # The rest is drawn in proportion to its gradient, which tends to sit on a few objects.
     mass = torch.linalg.vector_norm(slopes, dim=1).cpu().double().numpy() ** 2
     chance = mass + mass.mean() * 0.25 + 1e-300
-    chance *= RANDOM_BLOCKS / chance.sum()
+    chance *= 3 * quarter / chance.sum()
     chance[extreme] = chance[highest.argmax()] = chance[lowest.argmin()] = 1
     chosen = np.flatnonzero(generator.random(blocks) < chance)
     multiplicity = np.concatenate(
-        [np.repeat(1 / np.minimum(chance[chosen], 1), BLOCK), np.ones(len(x) % BLOCK)]
+        [np.repeat(1 / np.minimum(chance[chosen], 1), block), np.ones(len(x) % block)]
     )
     index = torch.from_numpy(chosen).to(x.device)
-    values = torch.cat([rows[index].flatten(), x[blocks * BLOCK :]]).cpu().numpy()
-    drawn = torch.cat([slopes[index].flatten(), g[blocks * BLOCK :]]).cpu().numpy()
+    values = torch.cat([rows[index].flatten(), x[blocks * block :]]).cpu().numpy()
+    drawn = torch.cat([slopes[index].flatten(), g[blocks * block :]]).cpu().numpy()
     return values, drawn * np.sqrt(multiplicity), multiplicity

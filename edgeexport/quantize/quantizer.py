@@ -64,7 +64,7 @@ def quantize(
             outputs = mapped(Lazy(backend, part).__getitem__, len(references), "Emulating")
             pairs += zip(references, outputs, strict=True)
             verdict = judge.compare(pairs, intervals=False)
-            if detects and room(verdict) >= 1:  # more samples would hardly change the choice
+            if detects and room(verdict, plan.damage) >= 1:  # more samples would hardly change the choice
                 break
         return verdict
 

@@ -18,6 +18,8 @@ DB_MARGIN = 1.5  # and 8 dB more, divided by the number of samples
 LONE_SAMPLE = 6.0  # dB more where the check has one sample, which no others average out
 # A few samples measure AP roughly. Losing between these shares of what the goal allows confirms the plan.
 AP_AGREES = (0.3, 1.0)
+# Where AP falls by this many times what was predicted, as near-ties make it, the run must show the margin.
+SURPRISE = 2.5
 WIDEST_MARGIN = 1 / 3  # of the budget, down to which the margin for AP grows ...
 CHEAP = 4.0  # ... while 1% more time takes off this many percent of the damage
 WORTH_A_RISK = 0.25  # of the time: what a plan must save to replace one whose good AP may have been luck
@@ -42,9 +44,9 @@ class Trial:
     verdict: Verdict
 
 
-def room(verdict: Verdict) -> float:
-    """By what factor the damage may grow before the goal's margin is used up."""
-    rooms = [_room(figure, verdict) for figure in verdict.figures if figure.goal is not None]
+def room(verdict: Verdict, damage: float) -> float:
+    """By what factor a plan's predicted `damage` may grow before the goal's margin is used up."""
+    rooms = [_room(figure, verdict, damage) for figure in verdict.figures if figure.goal is not None]
     return min([*rooms, 0.25 if verdict.faults else LARGEST_STEP])
 
 
@@ -65,14 +67,14 @@ def find_plan(allocator: Allocator, run: Callable[[Plan], Verdict], detects: boo
         if any(plan.widths == trial.plan.widths for trial in trials):
             break
         trials.append(Trial(plan, run(plan)))
-        factor = room(trials[-1].verdict)
+        factor = room(trials[-1].verdict, plan.damage)
         if factor >= 1:
             best = trials[-1]
             if factor == 1:
                 break
         # Each retreat is bolder, so that the runs stay few however far off the prediction is.
         budget = plan.damage * (factor if factor > 1 else factor * 0.8 ** len(trials))
-    return best or max(trials, key=lambda trial: (trial.verdict.passed, room(trial.verdict)))
+    return best or max(trials, key=lambda trial: (trial.verdict.passed, room(trial.verdict, math.inf)))
 
 
 def fit_latency(allocator: Allocator, latency_ms: float, run: Callable[[Plan], Verdict]) -> Trial:
@@ -129,12 +131,13 @@ def _improved(allocator: Allocator, plan: Plan, extra: float) -> Plan:
     return better if better is not None and better.damage < plan.damage else plan
 
 
-def _room(figure: Figure, verdict: Verdict) -> float:
+def _room(figure: Figure, verdict: Verdict, damage: float) -> float:
     if figure.unit == "dB":
         margin = DB_MARGIN + 8 / verdict.samples + LONE_SAMPLE / verdict.checked_on**2
         return 10 ** (-margin / 10) / max(figure.load, 1e-12)
-    if figure.load > AP_AGREES[1]:
-        return FIRST_BUDGET / figure.load**2
+    allowed = min(AP_AGREES[1], max(SURPRISE * math.sqrt(damage), FIRST_BUDGET))
+    if figure.load > allowed:
+        return FIRST_BUDGET * (allowed / figure.load) ** 2
     return max(AP_AGREES[0] / max(figure.load, 1e-6), 1.0) ** 2
 
 

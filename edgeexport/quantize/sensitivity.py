@@ -21,7 +21,7 @@ from edgeexport.ops import Executor, Kind, lookup
 from edgeexport.ops.executor import Compute
 from edgeexport.processes import mapped
 from edgeexport.quantize.flow import Flow, Tap, tapped
-from edgeexport.quantize.histogram import Histogram
+from edgeexport.quantize.histogram import BLOCK, Histogram
 from edgeexport.quantize.rounding import Rounded
 from edgeexport.quantize.statistics import KEPT_SAMPLES
 from edgeexport.quantize.workspace import Workspace
@@ -29,6 +29,7 @@ from edgeexport.verify import Judge
 
 EVENING = 0.75  # damage is heavy-tailed: each sample is divided by this power of its own total
 COHERENCE = 2.0  # a weight's error is the same at every position, so its effects add up more than noise does
+LONG_ROW = 512  # weights of a softmax, from which most round to zero in 8 bits and their loss adds up
 STEP_NOISE = 0.05  # of a cell, or of the unit that a value is rounded to
 RANK_NOISE = 0.02  # of the spread of values that are ranked or compared
 POLES = ("Sqrt", "Log", "Pow", "Reciprocal", "Div", "Asin", "Acos", "ReduceL2")  # of their slopes
@@ -70,18 +71,21 @@ def measure_sensitivity(
     device: str,
     seed: int,
 ) -> Sensitivity:
+    flow = Flow(work.graph, work.target)
     taps = [
         tap
-        for tap in Flow(work.graph, work.target).all_taps()
+        for tap in flow.all_taps()
         if isinstance(tap, ir.Value) or tap[0] not in work.layers or tap[1] == 0
     ]
     result = Sensitivity(len(feeds), {tap: Histogram() for tap in taps}, dict.fromkeys(work.layers, 0.0))
     noise = {node: weights.noise for node, weights in rounded.items()}
     executor, softmaxes = Executor(work.graph, device), [x for x in work.graph if x.op_type == "Softmax"]
+    lengths = {x.outputs[0]: shape(x.outputs[0])[attributes(x).get("axis", -1)] for x in softmaxes}
+    rows = {tap: length for value, length in lengths.items() if length > LONG_ROW for tap in flow.taps(value)}
 
     def look(index: int) -> tuple[list[Histogram | None], list[float], list[float], Arrays]:
         """One sample's findings for each tap, layer and Softmax, and its outputs."""
-        probe = _Probe(result, noise, np.random.default_rng([seed, 1, index]), device)
+        probe = _Probe(result, noise, rows, np.random.default_rng([seed, 1, index]), device)
         with torch.enable_grad():
             outputs = executor.run(feeds[index], probe.step)
             probe.backward(work.graph, outputs, judge)
@@ -135,9 +139,14 @@ class _Probe:
     """One sample's forward and backward pass."""
 
     def __init__(
-        self, total: Sensitivity, noise: dict[ir.Node, Tensor], random: np.random.Generator, device: str
+        self,
+        total: Sensitivity,
+        noise: dict[ir.Node, Tensor],
+        rows: dict[Tap, int],
+        random: np.random.Generator,
+        device: str,
     ) -> None:
-        self.total, self.noise, self.random = total, noise, random
+        self.total, self.noise, self.rows, self.random = total, noise, rows, random
         self.histograms: dict[Tap, Histogram] = {}
         self.weights: dict[ir.Node, float] = {}
         self.peaks: dict[ir.Node, float] = {}
@@ -180,7 +189,7 @@ class _Probe:
         return alias
 
     def _record(self, tap: Tap, x: Tensor, gradient: Tensor) -> None:
-        histogram = Histogram.of(x, gradient, self.random)
+        histogram = Histogram.of(x, gradient, self.random, self.rows.get(tap, BLOCK))
         if math.isnan(histogram.low):
             raise UserError(_not_a_number(tapped(tap)))
         self.histograms[tap] = histogram

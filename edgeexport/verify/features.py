@@ -14,9 +14,6 @@ from edgeexport.verify.channels import Channels
 from edgeexport.verify.detections import Head
 
 CLASS_TOLERANCE = 0.15  # twice the KL divergence, for each confident detection, that costs about 4 AP
-# A few detections hold most of the squared error, yet each can be lost only once. Measured as the ratio of
-# the quantizer's predicted damage to the AP that plans for a pretrained detector lost.
-HEAVY_TAIL = 9.0
 CHANNEL_TOLERANCE = 0.02  # of a small channel's power; it counts as lost from 0.1
 SMALL_CHANNEL = 0.01  # of the mean power
 
@@ -39,7 +36,7 @@ def detection_features(
     )
     places = coordinates * confident.sqrt() / head.geometry.tolerance(fixed_places)
 
-    allowed = confident.sum().clamp(min=1) * max(100 - accuracy.agreement, 0.1) / 4 * HEAVY_TAIL
+    allowed = confident.sum().clamp(min=1) * max(100 - accuracy.agreement, 0.1) / 4 * head.geometry.tail
     return torch.cat([classes.flatten(), places.flatten()]) / allowed.sqrt()
 
 

@@ -25,6 +25,9 @@ class Geometry:
     columns: range = range(4, 5)  # the sizes that the last axis may have
     layout: str = "[..., rows, 4]"
     in_metres: bool = False
+    # A few detections hold most of the squared error, yet each can be lost only once. This is the ratio of
+    # predicted damage to lost AP on trained models: highest where a small object has a small tolerance.
+    tail: float = 2.0
     # For pairs [N, D] that match: which of them differ grossly in each thing that `similarity` ignores.
     unlike: Callable[[np.ndarray, np.ndarray], dict[str, np.ndarray]] | None = None
 
@@ -56,14 +59,13 @@ def _boxes(coordinates: Callable[[torch.Tensor], torch.Tensor]) -> Geometry:
         thresholds=np.linspace(0.5, 0.95, 10),
         tolerance=_edge_tolerance,
         valid=lambda corners: (corners[:, 2] > corners[:, 0]) & (corners[:, 3] > corners[:, 1]),
+        tail=9.0,
     )
 
 
 def _box_tolerance(boxes: torch.Tensor) -> torch.Tensor:
     """At 0.35 m, one centre in eight misses the strictest threshold. The rest keeps clear of `_unlike`."""
-    tolerance = boxes.new_tensor([0.35, 0.35, 0.5, 0, 0, 0, 0.4, 1.5, 1.5])[: boxes.shape[-1]].expand_as(
-        boxes
-    )
+    tolerance = boxes.new_tensor([0.35, 0.35, 0.5, 0, 0, 0, 0.4, 1.5, 1.5])[: boxes.shape[-1]]
     return torch.where(tolerance > 0, tolerance, 0.25 * boxes.abs().clamp(min=0.2))
 
 

@@ -107,7 +107,7 @@ class Judge:
                 tally.start(self.outputs, self.heads(reference), self._row_sets, reference)
             for rows in self._row_sets:
                 tally.missing += [(tally.samples, *row) for row in rows.missing(reference, candidate)]
-            tally.add(reference, self.aligned(reference, candidate))
+            tally.add(reference, candidate, self.aligned(reference, candidate))
         return tally
 
 
@@ -142,9 +142,7 @@ class _Tally:
         self.kinds: Mapping[str, OutputSpec] = {}
         self.agreements: list[Agreement] = []
         self.missing: list[tuple[int, list[str], int]] = []  # sample, outputs and row
-        self._broken: dict[
-            str, tuple[int, str]
-        ] = {}  # output: the first sample that is not finite, and where
+        self._broken: dict[str, tuple[int, str]] = {}  # by output: the first sample with a NaN, and its side
 
     def start(
         self, kinds: Mapping[str, OutputSpec], heads: list[Head], row_sets: list[RowSet], reference: Arrays
@@ -170,10 +168,11 @@ class _Tally:
             self._broken.setdefault(name, (self.samples, side))
         return np.where(usable, reference, 0), np.where(usable, candidate, 0)
 
-    def add(self, reference: Arrays, candidate: Arrays) -> None:
+    def add(self, reference: Arrays, candidate: Arrays, aligned: Arrays) -> None:
+        """AP needs no order, and must not gain by the rows that `aligned` has taken from the reference."""
         self.samples += 1
         for name, tensor in self.tensors.items():
-            tensor.add(reference[name], candidate[name])
+            tensor.add(reference[name], aligned[name])
         for agreement in self.agreements:
             agreement.add(reference, candidate)
 

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from edgeexport.graph import Arrays, constant, optional
+from edgeexport.npu.program import is_matrix
 
 EXCHANGED = 0.1  # of the rows: near the cut, near-ties keep other rows
 LONG = 100  # rows, from which the last ones are filler and an exchange among them costs nothing
@@ -22,6 +23,7 @@ class RowSet:
     outputs: tuple[str, ...]
     length: int
     axis: int  # of the TopK; decides where several axes of an output have that length
+    proposes: bool  # layers refine the rows, as in a two-stage detector: the last ones are filler in any list
 
     def align(self, reference: Arrays, candidate: Arrays, state: Collection[str] = ()) -> Arrays:
         """The candidate's outputs, with their rows in the order that is closest to the reference.
@@ -41,7 +43,8 @@ class RowSet:
                 order = linear_sum_assignment(np.sqrt(cost.clip(min=0)))[1]
                 worst = np.argsort(-np.diagonal(cost[:, order]))[: int(EXCHANGED * self.length)]
                 absent, cut = _absent([a[index] for a in want], [b[index] for b in got])
-                tied = absent[(absent >= cut) & (order[absent] >= cut) & (self.length >= LONG)]
+                ends_in_filler = self.proposes or self.length >= LONG
+                tied = absent[(absent >= cut) & (order[absent] >= cut) & ends_in_filler]
                 for name, rows, wanted in zip(members, got, want, strict=True):
                     rows[index] = rows[index, order]
                     rows[index, tied] = wanted[index, tied]
@@ -122,8 +125,11 @@ def find_row_sets(graph: ir.Graph) -> list[RowSet]:
     """Each output belongs to the last TopK that it depends on. A scatter puts rows back in their places."""
     selections: list[tuple[int, int]] = []
     latest: dict[ir.Value | None, int] = {}
+    refined = set[int]()
     for node in graph:
         found = max((latest.get(value, -1) for value in node.inputs), default=-1)
+        if is_matrix(node):
+            refined.add(found)
         if node.op_type == "TopK" and (selection := _selection(node)):
             found = len(selections)
             selections.append(selection)
@@ -132,7 +138,9 @@ def find_row_sets(graph: ir.Graph) -> list[RowSet]:
     members = [
         tuple(str(v.name) for v in graph.outputs if latest.get(v) == i) for i in range(len(selections))
     ]
-    return [RowSet(names, *selection) for names, selection in zip(members, selections, strict=True) if names]
+    return [
+        RowSet(names, *selections[index], index in refined) for index, names in enumerate(members) if names
+    ]
 
 
 def _selection(node: ir.Node) -> tuple[int, int] | None:

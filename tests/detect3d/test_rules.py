@@ -84,4 +84,4 @@ def test_only_the_last_selection_is_decoded_on_the_host():
 
     model = rewritten(build(function, x=(50, 8))).model
     on_host = {node.op_type for node in model.graph if HOST in node.metadata_props}
-    assert {"Atan", "Exp"} <= on_host and {"Sigmoid", "Gemm", "Tanh"} <= set(ops(model)) - on_host
+    assert {"Tanh", "Atan", "Exp"} <= on_host and {"Sigmoid", "Gemm"} <= set(ops(model)) - on_host

@@ -17,6 +17,7 @@ from edgeexport.pipeline.finetune import split_for_training
 from edgeexport.quantize import quantize
 from edgeexport.recipe import Recipe
 from edgeexport.training.losses import distance
+from edgeexport.training.optimizer import ADAM_RMS, orthogonalized
 from edgeexport.training.parameters import Parameters, free_scales, trainable
 from edgeexport.training.simulation import Simulation
 from edgeexport.training.trainer import Trainer
@@ -61,6 +62,12 @@ def test_the_training_forward_pass_agrees_with_the_emulator(rewritten, name, pre
     assert moved > 1e-3
     assert np.abs(simulated - trained).mean() < moved / 20
     assert np.median(np.abs(simulated - trained)) < 1e-4
+
+
+def test_an_update_keeps_its_directions_and_evens_its_sizes():
+    result = orthogonalized(torch.tensor([[[10.0, 0], [0, -0.5], [0, 0]]]))[0] / (ADAM_RMS * 3**0.5)
+    assert result[0, 1] == result[1, 0] == 0
+    assert result.diagonal().tolist() == pytest.approx([1, -1], abs=0.35)
 
 
 def test_no_amount_of_training_looks_like_a_damaged_scale(rewritten):

@@ -13,7 +13,6 @@ from edgeexport.models.training.finetuning import box_loss, map_loss
 from edgeexport.models.training.image_head import cell_labels, padded
 from edgeexport.models.training.maptr import bev_masks, ground_points
 from edgeexport.models.training.matching import assign, focal_loss
-from edgeexport.models.training.optimizer import orthogonalized
 from edgeexport.models.training.petr import guide_loss, plain_codes
 from edgeexport.models.training.polylines import equivalent_orders, polyline_losses
 
@@ -134,12 +133,6 @@ def test_attention_is_guided_to_near_objects_only():
     right = torch.tensor([[0.24, 0.76], [1, 0]]).expand(1, 4, 2, 2)
     assert guide_loss(right, references, centres, objects).item() == pytest.approx(0, abs=1e-3)
     assert guide_loss(right.flip(2), references, centres, objects) > 1
-
-
-def test_an_update_keeps_its_directions_and_evens_its_sizes():
-    result = orthogonalized(torch.tensor([[[10.0, 0], [0, -0.5], [0, 0]]]))[0]
-    assert result[0, 1] == result[1, 0] == 0
-    assert result.diagonal().tolist() == pytest.approx([1, -1], abs=0.35)
 
 
 def test_task_losses_grow_from_zero_at_the_labels():

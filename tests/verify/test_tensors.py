@@ -123,15 +123,19 @@ def test_one_missing_row_among_hundreds_fails_unless_it_is_at_the_cut(shuffled, 
     assert passed or (f"sample 4 the export has nothing like row {row} of 'y'" in verdict.faults[0])
 
 
-@pytest.mark.parametrize(("rows", "passed"), [(100, True), (20, False)])
-def test_an_exchange_at_the_cut_of_a_long_list_costs_no_sqnr(rows, passed):
+@pytest.mark.parametrize(
+    ("rows", "last_op", "row", "passed"),
+    [(100, "Mul", -1, True), (20, "Mul", -1, False), (20, "MatMul", -1, True), (20, "MatMul", 5, False)],
+)
+def test_an_exchange_at_the_cut_of_a_long_list_or_of_proposals_costs_no_sqnr(rows, last_op, row, passed):
     x, k = ir.val("x"), ir.val("k", const_value=ir.tensor(np.array([rows])))
     top = ir.node("TopK", [x, k], {"axis": 1}, num_outputs=2)
-    gather = ir.node("Gather", [x, top.outputs[1]], outputs=[ir.val("y")])
+    gather = ir.node("Gather", [x, top.outputs[1]])
+    last = ir.node(last_op, [gather.outputs[0], x], outputs=[ir.val("y")])
     pairs = pairs_of(draws((1, rows, 6)), lambda y: y * 1.001)
     for _, export in pairs:
-        export["y"][0, -1] = 5
-    assert compare(pairs, ir.Graph([x], gather.outputs, nodes=[top, gather])).passed == passed
+        export["y"][0, row] = 5
+    assert compare(pairs, ir.Graph([x], last.outputs, nodes=[top, gather, last])).passed == passed
 
 
 def test_no_sample_is_kept():
