@@ -19,7 +19,7 @@ from edgeexport.npu.target import load_target
 from edgeexport.ops import operands
 from tests.front import tiny
 from tests.ops.cases import CASES, case
-from tests.ops.graphs import build, encode, min_max, noise, sqnr_db
+from tests.ops.graphs import build, encode, min_max, noise
 
 pytest.importorskip("onnxruntime_qnn")
 
@@ -41,7 +41,7 @@ def _assert_agrees(program, feeds, target=HEXAGON, dump=None, decibels=30):
     found = QnnBackend(write_qdq(program), target, dump).run(feeds)
     for name, expected in Emulator(program, target).run(feeds).items():
         if expected.dtype.kind == "f":
-            assert sqnr_db(expected, found[name]) > decibels
+            assert decibels(expected, found[name]) > decibels
         else:
             assert (expected == found[name]).mean() > 0.97
 

@@ -1,6 +1,6 @@
 """The memory that a job needs at the least, against what this process can ever get.
 
-The estimate is a lower bound and the limit an upper one, so a job that would fit is never refused.
+The estimate errs low and the limit high, so that a job that would fit is not refused.
 """
 
 import contextlib
@@ -16,7 +16,9 @@ from edgeexport.errors import UserError
 from edgeexport.graph import size
 from edgeexport.progress import note
 
-USUAL_EXCESS = 3  # of a measured peak over the lower bound
+LIBRARIES = 400_000_000  # bytes, before any model
+USUAL_EXCESS = 1.5  # of a measured peak over the estimate
+MOST_KEPT = 2**28  # results of KEPT_OPS in one of the executor's segments
 KEPT_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Softmax", "GridSample")
 """Ops whose results no rule fuses away: calibration keeps them until its backward pass."""
 
@@ -55,13 +57,14 @@ class Footprint:
         inputs = sum(map(math.prod, self.inputs.values()))
         if not calibrates:
             return 4 * (inputs + self.weights + self.largest)
-        # Weights stand as captured, as balanced and as rounded. Kept tensors may wait in 16 bits, and the
-        # largest of them comes back in 32 beside its gradient.
-        return 4 * (inputs + 3 * self.weights + 2 * self.largest) + 2 * self.kept
+        # Weights stand as rewritten, as balanced, as layers and in the executor. The largest tensor has two
+        # gradients, and at least every other kept one is followed by an activation that is kept too.
+        others = min(max(self.kept - self.largest, 0), MOST_KEPT)
+        return 4 * (inputs + 4 * self.weights + 3 * self.largest) + 6 * others
 
     def require_room(self, calibrates: bool) -> None:
         """`calibrates` says that the backward pass will run in this memory, and not on a GPU."""
-        needed, limit = self.least_bytes(calibrates), memory_limit()
+        needed, limit = LIBRARIES + self.least_bytes(calibrates), memory_limit()
         if needed > limit:
             shapes = ", ".join(f"'{name}' {list(shape)}" for name, shape in self.inputs.items())
             raise UserError(

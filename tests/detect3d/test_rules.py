@@ -3,12 +3,15 @@
 import numpy as np
 import onnx_ir as ir
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch import nn
 
 from edgeexport.graph import HOST, shape
 from edgeexport.rewrite.ends import multiply_by_rate
 from edgeexport.rewrite.perspective import bound_projection, depth_apart
+from tests.quantize.cases import Converted, Net, normal
 from tests.rewrite.helpers import assert_fires, assert_refuses, build, ops, rewritten, weights
 
 FLOAT = int(ir.DataType.FLOAT)
@@ -85,3 +88,17 @@ def test_only_the_last_selection_is_decoded_on_the_host():
     model = rewritten(build(function, x=(50, 8))).model
     on_host = {node.op_type for node in model.graph if HOST in node.metadata_props}
     assert {"Tanh", "Atan", "Exp"} <= on_host and {"Sigmoid", "Gemm"} <= set(ops(model)) - on_host
+
+
+def test_a_head_hands_its_accumulator_to_the_hosts_decoding(tmp_path):
+    def forward(m, x):
+        hidden = m.body(x).relu()
+        centre, rest = m.head(hidden).split((2, 2), -1)
+        codes = torch.cat((centre.sigmoid() * 100, rest / 100), -1)
+        return codes[m.score(hidden).sigmoid().flatten().topk(100).indices]
+
+    torch.manual_seed(0)
+    model = Net(forward, body=nn.Linear(8, 64), head=nn.Linear(64, 4), score=nn.Linear(64, 1))
+    converted = Converted(model, normal(100, 8, count=8), tmp_path, precision="int8")
+    assert converted.widths("Gemm") == ["8x8>8", "8x8>32", "8x8>32"]
+    assert converted.report.passed  # 8 bits could not hold columns that differ 10,000 times in size

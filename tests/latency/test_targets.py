@@ -128,13 +128,26 @@ def sampling(net, x):
     return net.norm(net.sample(features, grid))
 
 
-def test_grid16_widens_the_grid_back_to_the_nearest_matrix_op():
+def test_grid16_widens_the_grid_back_to_the_nearest_layer():
     graph = graph_of(sampling, 1, 3, 8, 8)
     _, _, conv, tanh, transpose, sampler, _ = graph
     widths = preset_widths(graph, J6M, "grid16")
     wide = {value.producer() for value, bits in widths.stored.items() if bits == 16}
     assert wide == {conv, tanh, transpose}
     assert [widths.read[edge] for edge in ((conv, 0), (sampler, 0), (sampler, 1))] == [8, 8, 16]
+
+
+def test_grid16_widens_a_projection_and_the_points_that_it_reads():
+    def projecting(net, x):
+        features = net.conv(x, 8, act="Relu")
+        points = net.transpose(net.conv(features, 4), 0, 2, 3, 1)
+        return net.norm(net.sample(features, net.matmul(points, net.weight(4, 2))))
+
+    graph = graph_of(projecting, 1, 3, 8, 8)
+    (product,), (_, conv) = nodes(graph, "MatMul"), nodes(graph, "Conv")
+    widths = preset_widths(graph, J6M, "grid16")
+    assert widths.read[product, 0] == widths.read[product, 1] == widths.stored[conv.outputs[0]] == 16
+    assert widths.read[conv, 0] == 8
 
 
 def test_an_index_grid_has_16_bits_even_in_int8():

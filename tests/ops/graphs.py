@@ -100,8 +100,3 @@ def _encode_operand(program, seen, edge, dtype, weights):
         program.read[edge] = program.stored[value]
     else:
         program.read[edge] = encode(seen[value], dtype)
-
-
-def sqnr_db(reference, found):
-    error = np.square(np.subtract(reference, found, dtype=np.float64)).sum()
-    return 10 * np.log10(np.square(reference, dtype=np.float64).sum() / max(error, 1e-30))

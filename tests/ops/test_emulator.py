@@ -14,8 +14,9 @@ from edgeexport.npu.emulator import Emulator
 from edgeexport.npu.qdq import write_qdq
 from edgeexport.npu.target import load_target
 from edgeexport.ops import open_session, products
-from tests.ops.graphs import build, encode, min_max, noise, single, sqnr_db
+from tests.ops.graphs import build, encode, min_max, noise, single
 from tests.ops.targets import open_target
+from tests.support import decibels
 
 J6M = load_target("j6m")
 SAME = {"pads": [1, 1, 1, 1]}
@@ -40,10 +41,10 @@ def test_a_bias_is_added_as_stored():
     model = build(nodes, feeds, {"w": noise(8, 4), "b": 5 * noise(4)}, outputs=["y", "z"])
     program, (first, second) = min_max(model, feeds), model.graph
     expected = open_session(model).run(None, feeds)[1]
-    assert sqnr_db(expected, Emulator(program, J6M).run(feeds)["z"]) > 35
+    assert decibels(expected, Emulator(program, J6M).run(feeds)["z"]) > 35
     program.read[second, 2], program.integers[second, 2] = program.read[first, 2], program.integers[first, 2]
-    assert sqnr_db(expected, _simulated(program, feeds)[1]) > 35
-    assert sqnr_db(expected, Emulator(program, J6M).run(feeds)["z"]) < 10
+    assert decibels(expected, _simulated(program, feeds)[1]) > 35
+    assert decibels(expected, Emulator(program, J6M).run(feeds)["z"]) < 10
 
 
 def _residual_blocks(count, size=8):
@@ -74,13 +75,13 @@ def test_deep_residual_stacks_stay_in_integers(count):
     integers, encoding = seen[f"s{count}"]
     (result,) = Emulator(program, J6M).run(feeds).values()
     np.testing.assert_array_equal(result, encoding.dequantize(integers))
-    assert sqnr_db(_simulated(program, feeds)[0], result) > 35
+    assert decibels(_simulated(program, feeds)[0], result) > 35
 
 
 def test_results_depend_neither_on_threads_nor_on_instructions(monkeypatch):
     program, feeds = _residual_blocks(2, size=200)  # several chunks
     expected, threads = Emulator(program, J6M).run(feeds), torch.get_num_threads()
-    assert sqnr_db(_simulated(program, feeds)[0], expected["s2"]) > 50
+    assert decibels(_simulated(program, feeds)[0], expected["s2"]) > 50
     monkeypatch.setattr(products, "has_byte_instructions", lambda: False)
     torch.set_num_threads(2 if threads == 1 else 1)
     try:

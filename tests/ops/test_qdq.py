@@ -11,7 +11,8 @@ from edgeexport.npu.emulator import Emulator
 from edgeexport.npu.qdq import is_quantized, read_qdq, write_qdq
 from edgeexport.npu.target import load_target
 from edgeexport.ops import open_session
-from tests.ops.graphs import build, min_max, noise, sqnr_db
+from tests.ops.graphs import build, min_max, noise
+from tests.support import decibels
 
 J6M = load_target("j6m")
 FEEDS = {"x": noise(1, 4, 8, 8)}
@@ -70,7 +71,7 @@ def _assert_runs_as_written(model, feeds=FEEDS, decibels=45):
         emulator.run(feeds).values(), open_session(model).run(None, feeds), strict=True
     ):
         assert found.dtype == expected.dtype
-        assert sqnr_db(expected, found) > decibels
+        assert decibels(expected, found) > decibels
     return [node.op_type for node in emulator.in_float]
 
 
@@ -106,7 +107,7 @@ def test_shared_weights_are_stored_once_and_a_shared_bias_twice():
 
 def test_constants_read_back_as_their_rounded_values():
     program = read_qdq(write_qdq(mixed_program()))
-    assert sqnr_db(noise(5, 16), constant(program.model.graph.node("Gemm_head").inputs[1])) > 40
+    assert decibels(noise(5, 16), constant(program.model.graph.node("Gemm_head").inputs[1])) > 40
 
 
 class _Reader(quantization.CalibrationDataReader):

@@ -42,9 +42,3 @@ class Converted:
 
     def widths(self, op):
         return [row.widths for row in self.report.estimate.ops if row.op == op]
-
-
-def decibels(want, got):
-    return 10 * np.log10(
-        np.square(want, dtype=float).sum() / (np.square(got - want, dtype=float).sum() + 1e-30)
-    )

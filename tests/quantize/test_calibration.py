@@ -22,7 +22,8 @@ from edgeexport.recipe import Accuracy, Calibration, OutputSpec, Recipe
 from edgeexport.rewrite import rewrite
 from edgeexport.verify import Judge
 from tests.front.tiny import captured, detector, noise
-from tests.quantize.cases import Net, decibels
+from tests.quantize.cases import Net
+from tests.support import decibels
 
 SHAPE = (1, 3, 16, 16)
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=50)

@@ -8,7 +8,8 @@ from torch import nn
 
 from edgeexport.npu.emulator import Emulator
 from edgeexport.ops import Executor
-from tests.quantize.cases import Converted, Net, decibels, normal
+from tests.quantize.cases import Converted, Net, normal
+from tests.support import decibels
 
 both_targets = pytest.mark.parametrize("target", ["j6m", "sa8775p"])
 

@@ -12,6 +12,7 @@ from edgeexport.data.sequences import split_sequences
 from edgeexport.errors import UserError
 from edgeexport.recipe import Recipe
 from tests.state import modules
+from tests.support import decibels
 
 CELL = {"state": {"hidden": "new_hidden"}, "inputs": {"x": None, "hidden": {"shape": [4, 8]}}}
 
@@ -24,10 +25,6 @@ def in_float(module, frames):
     module.reset()
     with torch.no_grad():
         return [module(**{k: torch.from_numpy(x) for k, x in frame.items()}).numpy() for frame in frames]
-
-
-def noise_db(expected, found):
-    return 10 * np.log10(np.square(np.subtract(expected, found)).sum() / np.square(expected).sum())
 
 
 @pytest.fixture(scope="module")
@@ -48,8 +45,8 @@ def test_a_module_with_a_cache_converts_with_default_settings(report):
 def test_the_runtime_keeps_and_resets_the_state(report):
     runtime, frames = edgeexport.Runtime(report), sequences(10)[-1]
     first = [runtime(frame)["output"] for frame in frames]
-    assert noise_db(in_float(modules.LastOutput(), frames), first) < -25
-    assert noise_db(first[0], runtime(frames[0])["output"]) > -10
+    assert decibels(in_float(modules.LastOutput(), frames), first) > 25
+    assert decibels(first[0], runtime(frames[0])["output"]) < 10
     runtime.reset()
     assert not runtime.state
     np.testing.assert_array_equal([runtime(frame)["output"] for frame in frames], first)
@@ -77,7 +74,7 @@ def test_float64_times_keep_their_difference(tmp_path):
     assert report.passed and "Sub" in {op.op for op in report.estimate.host_ops}
     runtime = edgeexport.Runtime(report)
     found = [runtime(frame)["output"] for frame in data[8]]
-    assert noise_db(in_float(modules.Speed(), data[8]), found) < -25
+    assert decibels(in_float(modules.Speed(), data[8]), found) > 25
 
 
 def test_explicit_state_that_builds_up_passes_running_free(tmp_path):

@@ -45,6 +45,7 @@ def test_the_limit_is_the_tightest_cgroups_plus_swap(tmp_path, listing, files, l
 @pytest.fixture
 def limit(monkeypatch):
     def set_to(count):
+        monkeypatch.setattr(footprint, "LIBRARIES", 0)
         for module in (footprint, job):
             monkeypatch.setattr(module, "memory_limit", lambda: count)
 
@@ -71,8 +72,8 @@ class Attending(nn.Module):
 def test_a_module_is_refused_with_its_estimate_before_it_runs(tmp_path, limit):
     limit(1e6)
     Attending.runs, photos = 0, tiny.write_images(tmp_path / "photos", 2, (100, 100))
-    # Two results of 1e8 elements: one of them twice in 32 bits, and both in 16.
-    with pytest.raises(edgeexport.UserError, match=r"\[1, 3, 100, 100\].* 1\.2 GB.*smaller --shape"):
+    # Two results of 1e8 elements: one of them thrice, and the other with half an activation.
+    with pytest.raises(edgeexport.UserError, match=r"\[1, 3, 100, 100\].* 1\.8 GB.*smaller --shape"):
         edgeexport.convert(Attending(), photos, tmp_path / "out")
     assert Attending.runs == 0
 
@@ -85,7 +86,7 @@ def test_a_dry_run_leaves_the_models_caches_alone(limit):
 
 @on_linux
 def test_a_job_near_the_limit_is_warned_of_and_runs(tmp_path, limit, capsys):
-    limit(1000)  # 16 inputs, 20 weights and 16 results need 464 bytes at the least
+    limit(700)  # 16 inputs, 20 weights and 16 results need 576 bytes at the least
     feeds = tiny.noise(2, input=(4, 4))
     assert edgeexport.convert(tiny.seeded(nn.Linear(4, 4)), feeds, tmp_path / "out").check
     assert "If it is killed" in capsys.readouterr().err

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import edgeexport
+from edgeexport.calib_data.drive import named_records
 from edgeexport.models import small
 from edgeexport.models.training.runs import RUNS, float_map, painted, train
 
@@ -39,3 +40,20 @@ def test_training_repeats_from_its_seed_and_saves_only_the_model(name, tmp_path)
     assert first.keys() == untrained.keys()
     stem = next(key for key in untrained if key.startswith("img_backbone"))
     assert first[stem].isfinite().all() and not first[stem].equal(untrained[stem])
+
+
+def test_labels_judge_a_model_that_is_fine_tuned_on_its_task(tmp_path):
+    settings = {"finetune.steps": 10, "finetune.validation_samples": 2, "calibration.samples": 4}
+    tuned = edgeexport.finetune(
+        "maptroe_small", "drive:8x1:0", tmp_path / "b", precision="int16", settings=settings
+    )
+    assert {x.name: x.goal for x in tuned.check.verdict.figures[:2]} == {"retention": 98, "agreement": None}
+
+    strict = edgeexport.check(tuned, settings={"accuracy.retention": 150})
+    assert not strict.passed and "Goal missed: retention" in strict.failures()[0]
+
+    loader = edgeexport.Runtime(tuned).bundle.loader()
+    unlabelled = edgeexport.check(tuned, [x.inputs for x in loader.samples(named_records("drive:3x1"))])
+    verdict = unlabelled.check.verdict
+    assert (verdict.figures[0].name, verdict.figures[0].goal) == ("agreement", 96)
+    assert any("accuracy.retention needs labelled" in text for text in verdict.notes)

@@ -5,7 +5,9 @@ import onnx_ir as ir
 import pytest
 
 from edgeexport.data.sample import Labels, Sample
+from edgeexport.ops import segments
 from edgeexport.recipe_file import load_recipe, parse_assignments
+from edgeexport.verify import diagnosis
 from edgeexport.verify.task import CocoTask, picture_boxes
 from tests.verify.exports import checked, network, samples
 from tests.verify.scenes import detr_outputs, judge_for
@@ -35,6 +37,13 @@ def test_a_wrong_weight_scale_fails_and_names_the_layer():
     assert not check.verdict.figures[0].passed
     assert (suspect.module, suspect.source, suspect.reason) == ("layers.2", "net.py:12", "weights")
     assert suspect.share > 0.5
+
+
+def test_a_large_graph_is_diagnosed_in_segments_from_disk(monkeypatch):
+    monkeypatch.setattr(segments, "SEGMENT", 1500)
+    monkeypatch.setattr(diagnosis, "SPOOLED", 1)
+    suspect = checked(network(), tamper=scale_times_8(slice(None))).diagnosis[0]
+    assert suspect.module == "layers.2" and suspect.share > 0.5
 
 
 def test_a_wrong_scale_fails_even_where_the_outputs_hide_it():
