@@ -15,6 +15,7 @@ precision: auto
 calibration: {data: "drive:400x3:2"}
 finetune:
   loss: edgeexport.models.training.finetuning:box_loss
-  steps: 600
+  steps: 800
+  validation_samples: 96
   learning_rate: 0.3
   schedule: cosine

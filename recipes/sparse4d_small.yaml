@@ -31,6 +31,6 @@ precision: auto
 calibration: {data: "drive:40x10:2"}
 finetune:
   loss: edgeexport.models.training.finetuning:box_loss
-  steps: 600
+  steps: 200
   learning_rate: 0.3
   schedule: cosine

@@ -126,7 +126,7 @@ def _with_cheap_margin(allocator: Allocator, plan: Plan, least: float) -> Plan:
 
 def _improved(allocator: Allocator, plan: Plan, extra: float) -> Plan:
     """The most accurate plan that takes at most that share longer."""
-    around = max(plan.damage / 10, allocator.floor, 1e-30)
+    around = max(min(plan.damage, FIRST_BUDGET) / 10, allocator.floor, 1e-30)
     better = allocator.most_accurate(around, cost=plan.cost + extra * plan.latency_ms)
     return better if better is not None and better.damage < plan.damage else plan
 
