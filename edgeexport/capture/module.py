@@ -10,6 +10,7 @@ import types
 import typing
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor, nn
@@ -48,9 +49,12 @@ class ModuleSource:
         self._swaps, self._swap_args = swaps or {}, swap_args or {}
         self._memory: Memory | None = None
         self._searched = False
+        self._traced: tuple[Arrays, Arrays] | None = None  # the example and its outputs, asked for again
         self.ports = _ports(model)
 
     def run(self, feeds: Arrays) -> Arrays:
+        if self._traced and all(np.array_equal(x, feeds[name]) for name, x in self._traced[0].items()):
+            return dict(self._traced[1])
         return self._call(self._model, feeds).evaluate(feeds)
 
     def footprint(self, inputs: Mapping[str, InputSpec]) -> Footprint:
@@ -79,6 +83,7 @@ class ModuleSource:
     def capture(self, example: Arrays) -> ir.Model:
         call = self._call(self._model, example)
         outputs = call.evaluate(example)
+        self._traced = example, outputs
         if self._swaps:
             model = private_copy(self._model)
             for swap in apply_swaps(model, self._swaps, self._swap_args):

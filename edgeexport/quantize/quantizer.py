@@ -52,10 +52,11 @@ def quantize(
         widths = fixed_widths(flow, target, "grid16" if preset in ("top", "auto") else preset)
         return Quantized(calibrated.float_model, calibrated.build(widths), means)
 
+    allocator = Allocator(flow, target, tabulate_damage(calibrated.ranges))
     detects = bool(judge.heads(calibrated.known[0][1][0]))
 
     def run(plan: Plan) -> Verdict:
-        note(f"Trying a plan of {plan.latency_ms:.2f} ms (estimate) ...")
+        note(f"Trying a plan of {allocator.latency_ms(plan):.2f} ms (estimate) ...")
         backend = Emulator(calibrated.build(plan.widths), target).run
         if trial_run is not None:
             return judge.compare(trial_run(backend), intervals=False)
@@ -68,7 +69,6 @@ def quantize(
                 break
         return verdict
 
-    allocator = Allocator(flow, target, tabulate_damage(calibrated.ranges))
     trial = (
         find_plan(allocator, run, detects)
         if recipe.max_latency is None
