@@ -288,14 +288,15 @@ def fit(timings: Path, target: str, out: Path) -> None:
 @cli.command("list")
 def list_builtins() -> None:
     """List the built-in recipes and targets."""
-    from edgeexport.npu.target import builtin_targets, load_target
+    from edgeexport.npu.spec import FOLDER, builtin_targets  # loading a whole target would import PyTorch
     from edgeexport.recipe_file import builtin_recipes
+    from edgeexport.settings import read_yaml
 
     recipes = {  # a recipe's first line is a comment that describes it
         name: path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
         for name, path in builtin_recipes().items()
     }
-    targets = {name: load_target(name).description for name in builtin_targets()}
+    targets = {name: read_yaml(FOLDER / f"{name}.yaml", name)["description"] for name in builtin_targets()}
     width = max(map(len, [*recipes, *targets]))
     for title, entries in (("Recipes", recipes), ("Targets", targets)):
         click.echo(title)

@@ -1,6 +1,7 @@
-"""The sections of a target file."""
+"""Target files: which are built in, and their sections."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
@@ -9,6 +10,12 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Engine = Literal["matrix", "vector", "layout", "sampler", "gather", "view"]
 Scalar = int | float | str
+
+FOLDER = Path(__file__).parent / "targets"
+
+
+def builtin_targets() -> list[str]:
+    return sorted(path.stem for path in FOLDER.glob("*.yaml"))
 
 
 class Signature(NamedTuple):

@@ -13,13 +13,12 @@ from pydantic import PositiveInt, ValidationError
 from edgeexport.errors import UserError, suggest
 from edgeexport.graph import HOST, OPSET, attributes, is_constant, is_float, optional
 from edgeexport.npu import spec
-from edgeexport.npu.spec import Bound, EncodingRule, OpSpec, Signature
+from edgeexport.npu.spec import FOLDER, Bound, EncodingRule, OpSpec, Signature, builtin_targets
 from edgeexport.ops import TABLE, lookup, operands
 from edgeexport.settings import explain, read_yaml
 
 __all__ = ["EncodingRule", "Signature", "Target", "builtin_targets", "load_target", "output_path"]
 
-FOLDER = Path(__file__).parent / "targets"
 MARKS = ("published", "measured", "fitted", "assumed")
 # The engines whose work is counted from the meaning of particular ops. The others take any op.
 ENGINE_OPS = {
@@ -146,10 +145,6 @@ def _default_attribute(op_type: str, name: str) -> Any:
         return None
     value = onnx.helper.get_attribute_value(attribute.default_value)
     return value.decode() if isinstance(value, bytes) else value
-
-
-def builtin_targets() -> list[str]:
-    return sorted(path.stem for path in FOLDER.glob("*.yaml"))
 
 
 def load_target(name_or_path: str | Path) -> Target:

@@ -21,6 +21,7 @@ from edgeexport.report.report import Report
 from edgeexport.training.losses import Loss
 from edgeexport.training.trainer import Trainer
 
+KEPT_BYTES = 2**30  # of decoded samples, for training and again for validation
 TASK_RETENTION = 98.0  # a task loss makes another model, which labels can judge and agreement cannot
 
 
@@ -40,7 +41,7 @@ def finetune(
         if recipe.finetune.loss and recipe.accuracy.retention is None and loader.load(records[0]).has_labels:
             recipe.accuracy = recipe.accuracy.model_copy(update={"retention": TASK_RETENTION})
         training, validation = (
-            Recording(job.source, part, loader, recipe, draft.scratch / name)
+            Recording(job.source, part, loader, recipe, draft.scratch / name, KEPT_BYTES)
             for name, part in zip(("training", "validation"), parts, strict=True)
         )
         names = repr([[record.name for record in part] for part in parts])

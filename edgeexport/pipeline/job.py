@@ -16,10 +16,10 @@ from edgeexport.capture.load import open_source
 from edgeexport.capture.source import MEMORY, NEXT, Source
 from edgeexport.data.dataset import Loader, settle_inputs
 from edgeexport.data.driving import is_driving
-from edgeexport.data.files import find_records
+from edgeexport.data.files import find_records, read_file
 from edgeexport.data.inputs import input_names
 from edgeexport.data.live import spool, unbatched
-from edgeexport.data.sample import Record
+from edgeexport.data.sample import Raw, Record
 from edgeexport.errors import UserError, suggest
 from edgeexport.footprint import Footprint, memory_limit
 from edgeexport.npu.target import Target, load_target
@@ -132,18 +132,24 @@ def stored_data(data: Location) -> list[Record]:
 
 
 def recipe_data(recipe: Recipe, scratch: Path) -> list[Record]:
-    """The data that a recipe names. The built-in photos are painted into `scratch`."""
+    """The data that a recipe names. The built-in photos are painted into `scratch` when first read."""
     if recipe.calibration.data is not None:
         return stored_data(recipe.calibration.data)
     count = min(math.ceil(recipe.calibration.samples * 4 / 3), MOST_BUILTIN)  # a quarter is held out
     if is_driving(recipe.inputs):
         frames = min(max(count // 4, 2), 6) if recipe.state else 1  # each scene has another road and rig
         return drive.records(math.ceil(count / frames), frames, recipe.seed)
-    folder = scratch / "photos"
-    folder.mkdir()
-    for index in range(max(count, min(3 * recipe.calibration.samples, SPARE_PHOTOS))):
-        photo(index, recipe.seed).save(folder / f"photo_{index}.bmp")
-    return find_records(folder)
+    count = max(count, min(3 * recipe.calibration.samples, SPARE_PHOTOS))
+    return [_photo_record(index, recipe.seed, scratch / f"photo_{index}.bmp") for index in range(count)]
+
+
+def _photo_record(index: int, seed: int, file: Path) -> Record:
+    def read() -> Raw:
+        if not file.exists():
+            photo(index, seed).save(file)
+        return read_file(file)
+
+    return Record(file.stem, read, file)
 
 
 def given_data(data: Data, recipe: Recipe, scratch: Path) -> list[Record]:

@@ -23,16 +23,27 @@ from edgeexport.verify.check import Check
 from edgeexport.verify.drift import add_drift
 from edgeexport.verify.task import held_to_labels
 
+FRAME_BYTES = 2**20  # about what a driving frame holds besides its inputs
 EXACT_SAMPLES = 4  # that are run once more, with the true geometry of their frame in place of the rig's
 
 
 class Recording:
-    """`records` are the given ones, each with the float model's state, so that each can be run alone."""
+    """`records` are the given ones, each with the float model's state, so that each can be run alone.
+
+    Samples that are read many times stay in memory, up to `room` bytes.
+    """
 
     def __init__(
-        self, source: Source, records: Sequence[Record], loader: Loader, recipe: Recipe, folder: Path
+        self,
+        source: Source,
+        records: Sequence[Record],
+        loader: Loader,
+        recipe: Recipe,
+        folder: Path,
+        room: int = 0,
     ) -> None:
         self._loader, self._recipe, self._folder = loader, recipe, folder
+        self._room, self._kept = room, dict[int, Sample]()
         self._positions = {record.name: index for index, record in enumerate(records)}
         self._places = [place for frames in sequences_of(records, recipe) for place in range(len(frames))]
         # What one process must run by itself: a sequence if there is state, else a frame.
@@ -68,7 +79,17 @@ class Recording:
 
     @property
     def samples(self) -> Sequence[Sample]:
-        return self._loader.samples(self.records)
+        return Lazy(self._sample, range(len(self.records)))
+
+    def _sample(self, index: int) -> Sample:
+        if index in self._kept:
+            return self._kept[index]
+        sample = self._loader.load(self.records[index])
+        size = sum(x.nbytes for x in (*sample.inputs.values(), *sample.extras.values()))
+        size += FRAME_BYTES * (sample.frame is not None)
+        if size <= self._room:
+            self._room, self._kept[index] = self._room - size, sample
+        return sample
 
     def feeds(self, sample: Sample) -> Arrays:
         """The sample's inputs as the bundle takes them."""

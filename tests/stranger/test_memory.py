@@ -7,7 +7,6 @@ import weakref
 
 import pytest
 import torch
-from PIL import Image
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -107,8 +106,7 @@ def test_a_shape_that_no_machine_holds_is_never_allocated():
         edgeexport.benchmark(nn.Conv2d(3, 4, 1), shape=(1, 3, 6400000, 6400000))
 
 
-def test_built_in_photos_are_not_painted_without_end(tmp_path, monkeypatch):
-    monkeypatch.setattr(job, "photo", lambda *_: Image.new("RGB", (1, 1)))
+def test_built_in_photos_are_not_painted_without_end(tmp_path):
     assert len(job.recipe_data(Recipe(model="m", calibration={"samples": 10**9}), tmp_path)) == 1024
 
 
