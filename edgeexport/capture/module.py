@@ -95,11 +95,14 @@ class ModuleSource:
             with quiet(), contextlib.redirect_stdout(io.StringIO()), torch.no_grad():
                 program = torch.export.export(call, tuple(map(to_tensor, example.values())), strict=False)
         except Exception as error:  # the model's code may raise anything
-            raise UserError(f"Cannot capture the model as a static graph. {_explain(error)}") from error
+            raise UserError(f"Cannot capture the model as a static graph. {_explain(error, call)}") from error
         return to_onnx(program, list(example), example, {name: index for index, name in enumerate(outputs)})
 
 
-def _explain(error: Exception) -> str:
+def _explain(error: Exception, call: "_Call") -> str:
+    for name, _ in call.wrapped.named_modules() if isinstance(error, SyntaxError) else ():
+        if '"' in name:
+            return f"PyTorch cannot trace a module whose name holds a double quote. Rename '{name}'."
     if "data-dependent" in str(error):
         line = blame(error).partition("`: ")[0]
         return f"{line}` decides a branch or a shape from a tensor's values. {SWAP_REMEDY}"

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from edgeexport.errors import UserError
 from edgeexport.graph import Arrays, constant, optional
 from edgeexport.npu.program import is_matrix
 
 EXCHANGED = 0.1  # of the rows: near the cut, near-ties keep other rows
 LONG = 100  # rows, from which the last ones are filler and an exchange among them costs nothing
+LONGEST = 10_000  # rows; matching them takes the square of that in memory
 STANDS_OUT = 100  # times the median row's squared error, from which a row's error is no longer noise
 ALIKE = 1e-3  # rows that are closer than this, where unrelated ones are 1 apart, are the same object
 
@@ -135,6 +137,13 @@ def find_row_sets(graph: ir.Graph) -> list[RowSet]:
             selections.append(selection)
         if found >= 0 and not node.op_type.startswith("Scatter"):
             latest.update(dict.fromkeys(node.outputs, found))
+    for value in graph.outputs:
+        length = selections[latest[value]][0] if value in latest else 0
+        if length > LONGEST and length in (value.shape or ()):
+            raise UserError(
+                f"Output '{value.name}' holds the {length:,} rows of a top-k, but the check matches at most "
+                f"{LONGEST:,}. Select fewer rows, or return the tensors that the top-k selects from."
+            )
     members = [
         tuple(str(v.name) for v in graph.outputs if latest.get(v) == i) for i in range(len(selections))
     ]

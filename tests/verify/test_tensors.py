@@ -171,3 +171,10 @@ def test_features_guard_a_small_channel(rows):
     judge = judge_for(references[0]).fitted(references)
     assert harm(judge, references[0], {"y": references[0]["y"] + np.float32([0, 0, 0, 0, 0.3])}) > 5
     assert harm(judge, references[0], {"y": references[0]["y"] + np.float32([1, 1, 1, 1, 0])}) < 0.1
+
+
+def test_a_top_k_too_long_to_match_is_refused():
+    x, k = ir.val("x"), ir.val("k", const_value=ir.tensor(np.array([30_000])))
+    top = ir.node("TopK", [x, k], outputs=[ir.val("y", shape=(1, 30_000)), ir.val("indices")])
+    with pytest.raises(UserError, match="'y' holds the 30,000 rows"):
+        compare(pairs_of(draws((1, 30_000)), lambda y: y), ir.Graph([x], top.outputs[:1], nodes=[top]))
