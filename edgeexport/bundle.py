@@ -187,3 +187,8 @@ def _check_destination(path: Path) -> None:
             f"A bundle replaces its folder whole, but {path} is the working directory or a mount point. "
             f"Give a folder inside it, such as {path / 'bundle'}."
         )
+
+
+def from_source(folder: Path) -> dict[str, object]:
+    """The settings that make a recipe start from a bundle's captured graph."""
+    return {"model": str(folder / SOURCE), "weights": None, "args": {}, "swaps": {}}

@@ -10,6 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 OPSET = 21
+VIEWS = ("Reshape", "Transpose")  # they only rearrange one tensor
+SMALL = 1 << 15  # elements: the host takes microseconds to copy them or to work on them
 
 # Keys of `node.metadata_props`. They are saved in the bundle's files.
 MODULE = "edgeexport.module"  # dotted path of the module that made the node

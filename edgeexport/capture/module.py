@@ -81,6 +81,9 @@ class ModuleSource:
         return _Call(model, list(feeds), wanted, self._memory)
 
     def capture(self, example: Arrays) -> ir.Model:
+        for name, _ in self._model.named_parameters():
+            if '"' in name:
+                raise UserError(f"PyTorch cannot export '{name}', since it holds a double quote. Rename it.")
         call = self._call(self._model, example)
         outputs = call.evaluate(example)
         self._traced = example, outputs
@@ -95,14 +98,11 @@ class ModuleSource:
             with quiet(), contextlib.redirect_stdout(io.StringIO()), torch.no_grad():
                 program = torch.export.export(call, tuple(map(to_tensor, example.values())), strict=False)
         except Exception as error:  # the model's code may raise anything
-            raise UserError(f"Cannot capture the model as a static graph. {_explain(error, call)}") from error
+            raise UserError(f"Cannot capture the model as a static graph. {_explain(error)}") from error
         return to_onnx(program, list(example), example, {name: index for index, name in enumerate(outputs)})
 
 
-def _explain(error: Exception, call: "_Call") -> str:
-    for name, _ in call.wrapped.named_modules() if isinstance(error, SyntaxError) else ():
-        if '"' in name:
-            return f"PyTorch cannot trace a module whose name holds a double quote. Rename '{name}'."
+def _explain(error: Exception) -> str:
     if "data-dependent" in str(error):
         line = blame(error).partition("`: ")[0]
         return f"{line}` decides a branch or a shape from a tensor's values. {SWAP_REMEDY}"

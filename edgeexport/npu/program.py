@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from edgeexport.encoding import Encoding
-from edgeexport.graph import Edge, shape, sole_consumer
+from edgeexport.graph import Edge, elements, operand, shape, sole_consumer
 from edgeexport.ops import Kind, lookup
 
 ACTIVATIONS = ("Relu", "Clip")
@@ -79,4 +79,6 @@ def is_matrix(node: ir.Node) -> bool:
 
 def multiplies_coordinates(node: ir.Node) -> bool:
     """Whether the node is a matrix product that rotates or projects points, and so no layer of features."""
-    return node.op_type in ("MatMul", "Gemm") and shape(node.inputs[0])[-1] <= HOMOGENEOUS
+    if node.op_type not in ("MatMul", "Gemm") or not elements(operand(node, 0)):
+        return False
+    return shape(node.inputs[0])[-1] <= HOMOGENEOUS

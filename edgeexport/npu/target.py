@@ -11,7 +11,7 @@ import onnx_ir as ir
 from pydantic import PositiveInt, ValidationError
 
 from edgeexport.errors import UserError, suggest
-from edgeexport.graph import HOST, OPSET, attributes, is_constant, is_float, optional
+from edgeexport.graph import HOST, OPSET, SMALL, VIEWS, attributes, elements, is_constant, is_float, optional
 from edgeexport.npu import spec
 from edgeexport.npu.spec import FOLDER, Bound, EncodingRule, OpSpec, Signature, builtin_targets
 from edgeexport.ops import TABLE, lookup, operands
@@ -117,14 +117,17 @@ class Target(spec.Section):
 
 
 def output_path(node: ir.Node) -> list[ir.Node] | None:
-    """The Reshapes and Transposes by which a result leaves the NPU; None if any other of its ops reads it."""
+    """The Reshapes and Transposes by which a result leaves the NPU; None if anything else needs it stored.
+
+    The host takes only a small result unrounded, since a copy of 32 bits is four times as long.
+    """
     path: list[ir.Node] = []
     pending = [node.outputs[0]]
     while pending:
         for consumer in pending.pop().consumers():
-            if HOST in consumer.metadata_props:
+            if HOST in consumer.metadata_props and elements(node.outputs[0]) <= SMALL:
                 continue
-            if consumer.op_type not in ("Reshape", "Transpose"):
+            if consumer.op_type not in VIEWS:
                 return None
             path.append(consumer)
             pending.append(consumer.outputs[0])

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from edgeexport.graph import elements
+from edgeexport.graph import VIEWS, elements
 
 SEGMENT = 2**29  # elements in the results of one piece: 2 GB, of which about half is kept
-VIEWS = ("Reshape", "Transpose")  # their results share their inputs' memory
 
 
 def _made(node: ir.Node) -> int:
@@ -27,7 +26,7 @@ def segments(dead: Mapping[ir.Node, list[ir.Value]]) -> list[list[ir.Node]]:
         alive.append(count)
     found, start = [], 0
     while start < len(nodes):
-        made, burdens = 0, {}
+        made, burdens = 0, dict[int, float]()
         for index in range(start, len(nodes)):
             made += _made(nodes[index])
             if made > SEGMENT and burdens:

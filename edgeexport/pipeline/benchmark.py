@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Unpack
 
-from edgeexport.bundle import RECIPE, SOURCE, Bundle
+from edgeexport.bundle import RECIPE, Bundle, from_source
 from edgeexport.calib_data import drive
 from edgeexport.capture.load import capture
 from edgeexport.capture.onnx_file import OnnxSource
@@ -15,6 +15,7 @@ from edgeexport.data.sequences import split_sequences
 from edgeexport.errors import UserError
 from edgeexport.graph import Arrays
 from edgeexport.npu.latency import estimate
+from edgeexport.npu.presets import PRESETS
 from edgeexport.npu.program import Program
 from edgeexport.npu.qdq import is_quantized, read_qdq
 from edgeexport.npu.target import Target, load_target
@@ -23,8 +24,6 @@ from edgeexport.progress import note
 from edgeexport.quantize import data_free_widths
 from edgeexport.report.report import Report
 from edgeexport.rewrite import rewrite as rewrite_graph
-
-DATA_FREE = ("int8", "int16", "grid16")
 
 
 def benchmark(
@@ -55,7 +54,7 @@ def _of_bundle(bundle: Bundle, samples: Data | None, rewrite: bool, options: Opt
         report = _as_stored(name, bundle.program(), target, options.get("max_latency"))
         report.notes = bundle.recipe.caveats
         return report
-    settings: dict[str, object] = {"model": bundle.path / SOURCE, "weights": None, "args": {}, "swaps": {}}
+    settings = from_source(bundle.path)
     again: Options = {**options, "settings": {**settings, **(options.get("settings") or {})}}
     report = benchmark(bundle.path / RECIPE, samples, rewrite=rewrite, **again)
     report.model = name
@@ -86,7 +85,7 @@ def _example(job: Job, samples: Data | None) -> Arrays:
 
 def _of_float_model(job: Job, samples: Data | None, rewrite: bool) -> Report:
     notes = job.recipe.caveats
-    if job.recipe.precision in DATA_FREE:
+    if job.recipe.precision in PRESETS:
         example = _example(job, samples)
         rewritten = rewrite_graph(
             capture(job.source, example), job.target, job.recipe, [], fold_only=not rewrite

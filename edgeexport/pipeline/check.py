@@ -43,7 +43,10 @@ def check(
     `device` runs the reference. The emulator's integers are always computed on the CPU.
     """
     device = device or "cpu"  # whichever made the bundle
-    opened = Bundle(bundle, {**(settings or {}), "device": device})
+    settings = {**(settings or {}), "device": device}
+    if "accuracy.agreement" in settings:  # which the bundle's own goal for labels would set aside
+        settings.setdefault("accuracy.retention", None)
+    opened = Bundle(bundle, settings)
     select_device(device)
     recipe, target, program = opened.recipe, load_target(opened.recipe.target), opened.program()
     float_model = load_onnx(opened.path / FLOAT)

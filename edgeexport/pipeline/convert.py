@@ -204,12 +204,4 @@ def _return_freed_memory() -> None:
 
 def _repeatable(job: Job, folder: Path) -> Recipe:
     """A recipe cannot name a live module, so it names the module's captured graph."""
-    if not job.is_live:
-        return job.recipe
-    captured: dict[str, object] = {
-        "model": str(folder / bundle.SOURCE),
-        "weights": None,
-        "args": {},
-        "swaps": {},
-    }
-    return job.recipe.model_copy(update=captured)
+    return job.recipe.model_copy(update=bundle.from_source(folder)) if job.is_live else job.recipe

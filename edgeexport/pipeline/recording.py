@@ -21,7 +21,6 @@ from edgeexport.recipe import Recipe
 from edgeexport.verify import Judge
 from edgeexport.verify.check import Check
 from edgeexport.verify.drift import add_drift
-from edgeexport.verify.task import held_to_labels
 
 FRAME_BYTES = 2**20  # about what a driving frame holds besides its inputs
 EXACT_SAMPLES = 4  # that are run once more, with the true geometry of their frame in place of the rig's
@@ -117,7 +116,7 @@ class Recording:
         return Lazy(functools.partial(self._pair, "float", "free"), range(len(self.records)))
 
     def extend(self, check: Check, judge: Judge, open_backend: Callable[[], Backend]) -> Check:
-        """Complete a check: the drift of the state, the price of a steady rig, and the goal for labels."""
+        """Add what single frames do not show: the drift of the state, and the price of a steady rig."""
         if self._recipe.state:
             pairs = self.run_free(open_backend())
             verdict, drift = add_drift(check.verdict, judge, pairs, self._places)
@@ -134,8 +133,7 @@ class Recording:
             )
             verdict = dataclasses.replace(check.verdict, notes=[*check.verdict.notes, text])
             check = dataclasses.replace(check, verdict=verdict)
-        verdict = held_to_labels(check.verdict, check.task, judge.accuracy.retention)
-        return dataclasses.replace(check, verdict=verdict)
+        return check
 
     def _file(self, kind: str, index: int) -> Path:
         return self._folder / f"{kind}_{index}.npz"

@@ -11,7 +11,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from edgeexport.graph import Edge, attributes, is_constant, operand, shape, sole_consumer
+from edgeexport.graph import VIEWS, Edge, attributes, is_constant, operand, shape, sole_consumer
 from edgeexport.npu.program import ACTIVATIONS
 from edgeexport.quantize.channels import aligned, along, as_vector, carry, compact
 from edgeexport.quantize.groups import Groups
@@ -56,7 +56,7 @@ class Shift:
         elif node.op_type == "Add":
             if not any(self._make_private((node, index), offset) for index in (0, 1)):
                 return False
-        elif node.op_type in ("Reshape", "Transpose"):
+        elif node.op_type in VIEWS:
             if not self._make_private((node, 0), _undo(node, offset)):
                 return False
         else:

@@ -102,7 +102,7 @@ def trace_curve(allocator: Allocator, chosen: Trial) -> list[CurvePoint]:
     plans[round(chosen.plan.latency_ms, 6)] = chosen.plan
     return [
         CurvePoint(
-            allocator.latency_ms(plan) if plan is chosen.plan else plan.latency_ms,
+            allocator.latency_ms(plan),
             plan.mac_cost,
             figure.name,
             figure.value if plan is chosen.plan else _predict(figure, chosen.plan.damage, plan.damage),

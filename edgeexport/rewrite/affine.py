@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from edgeexport.graph import constant, is_float, operand, shape, sole_consumer
+from edgeexport.graph import VIEWS, constant, is_float, operand, shape, sole_consumer
 from edgeexport.rewrite.draft import Draft
 from edgeexport.rewrite.evaluate import reads
 from edgeexport.rewrite.layers import LAYERS, Layer
-from edgeexport.rewrite.layout import VIEWS, Layout, Run, replay, view_result, view_source
+from edgeexport.rewrite.layout import Layout, Run, replay, view_result, view_source
 from edgeexport.rewrite.match import attribute, made_by, read_by, with_constant
 from edgeexport.rewrite.rule import Decline, Replacement, Stage, rule
 

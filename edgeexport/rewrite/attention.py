@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from edgeexport.graph import constant, operand, shape, size
+from edgeexport.graph import VIEWS, constant, operand, shape, size
 from edgeexport.rewrite.draft import Draft
-from edgeexport.rewrite.ends import around_selection
+from edgeexport.rewrite.ends import is_decoded_on_host
 from edgeexport.rewrite.evaluate import reads
 from edgeexport.rewrite.layers import Layer
-from edgeexport.rewrite.layout import VIEWS, Layout, Run
+from edgeexport.rewrite.layout import Layout, Run
 from edgeexport.rewrite.match import axis_of, either_way, made_for_one, read_by, slice_ranges
 from edgeexport.rewrite.rule import Decline, Replacement, Stage, rule
 
@@ -32,13 +32,8 @@ def split_head(node: ir.Node, b: Draft) -> Replacement:
     """Balancing channels cannot do this, since no factor passes through a sigmoid."""
     cuts = _leaves(node.outputs[0], Layout.of(shape(node.outputs[0])), ("Slice",)) or []
     squashed = [cut.outputs[0] for cut, _ in cuts if _reaches_squash(cut.outputs[0], REACH)]
-    if len(cuts) < 2 or not squashed:
+    if len(cuts) < 2 or not squashed or is_decoded_on_host(node, [cut for cut, _ in cuts], b.target):
         return None
-    limits = b.target.ops.get(node.op_type)
-    if limits is not None and limits.accumulator_output and node.graph is not None:
-        decoded, _ = around_selection(node.graph)
-        if all(cut in decoded for cut, _ in cuts):
-            return None  # the host gets the accumulator
     peaks = [np.abs(x).max() for value in (node.outputs[0], *squashed) if (x := b.sample(value)) is not None]
     if not peaks:
         return None

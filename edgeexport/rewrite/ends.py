@@ -2,9 +2,11 @@
 
 import onnx_ir as ir
 
-from edgeexport.graph import elements, is_constant, operand, shape, size
+from edgeexport.graph import SMALL, elements, is_constant, operand, shape, size
+from edgeexport.npu.host import host_cost
 from edgeexport.npu.placement import host_reason
 from edgeexport.npu.program import HOMOGENEOUS
+from edgeexport.npu.target import Target
 from edgeexport.rewrite.draft import Draft
 from edgeexport.rewrite.engine import Engine
 from edgeexport.rewrite.evaluate import reads
@@ -14,7 +16,6 @@ from edgeexport.rewrite.match import made_by
 from edgeexport.rewrite.rule import Replacement, rule
 from edgeexport.rewrite.walks import ancestors, descendants, functions_of
 
-SMALL = 1 << 15  # elements: the host takes microseconds for them
 ALLOWANCE = 0.02  # of the latency, that exact decoding may cost
 
 
@@ -50,7 +51,8 @@ def around_selection(graph: ir.Graph) -> tuple[list[ir.Node], list[ir.Node]]:
     """The nodes between the last layers and a top-k that no layer follows; and that top-k with its sequel."""
     feeding = ancestors(value for node in graph if is_layer(node) for value in node.outputs)
     selections = [node for node in graph if node.op_type == "TopK" and node not in feeding]
-    behind = [*selections, *descendants(graph, {value for node in selections for value in node.outputs})]
+    selected = descendants(graph, {value for node in selections for value in node.outputs})
+    behind = list(dict.fromkeys([*selections, *selected]))
     ahead, found = [], set(behind)
     for node in reversed(graph):
         is_light = node not in feeding and node not in found and 0 < elements(node.outputs[0]) <= SMALL
@@ -58,6 +60,21 @@ def around_selection(graph: ir.Graph) -> tuple[list[ir.Node], list[ir.Node]]:
             ahead.append(node)
             found.add(node)
     return ahead, behind
+
+
+def is_decoded_on_host(layer: ir.Node, readers: list[ir.Node], target: Target) -> bool:
+    """Whether `final_selection` is sure to take these readers, and the host the layer's accumulator."""
+    limits = target.ops.get(layer.op_type)
+    if (
+        limits is None
+        or not limits.accumulator_output
+        or layer.graph is None
+        or size(layer.outputs[0]) > SMALL
+    ):
+        return False
+    ahead, _ = around_selection(layer.graph)
+    is_quick = sum(host_cost(node, target)[1] for node in ahead) < target.host.crossing_ms
+    return is_quick and set(readers) <= set(ahead)
 
 
 def final_selection(engine: Engine) -> None:

@@ -9,11 +9,9 @@ from typing import NamedTuple, Self
 import numpy as np
 import onnx_ir as ir
 
-from edgeexport.graph import operand, shape
+from edgeexport.graph import VIEWS, operand, shape
 from edgeexport.rewrite.draft import Draft
 from edgeexport.rewrite.match import attribute, read_by
-
-VIEWS = ("Reshape", "Transpose")
 
 Transposition = tuple[list[int], list[int]]  # the shape that a Transpose reads, and its permutation
 

@@ -11,10 +11,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from edgeexport.graph import constant, operand, shape
+from edgeexport.graph import VIEWS, constant, operand, shape
 from edgeexport.rewrite.draft import Draft
 from edgeexport.rewrite.evaluate import reads
-from edgeexport.rewrite.layout import VIEWS
 from edgeexport.rewrite.match import axis_of, either_way, known, made_by, read_by, scalar, with_constant
 from edgeexport.rewrite.rule import Decline, Replacement, Stage, rule
 

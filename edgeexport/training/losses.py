@@ -1,6 +1,8 @@
 """What training minimizes on one sample: the distance from the float model, or the user's loss."""
 
 from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -29,7 +31,7 @@ class Loss:
         terms = [self._distill * distance(outputs, want, judge)] if self._distill else []
         if self._task is not None:
             try:
-                loss = self._task(dict(outputs), sample)
+                loss = self._task(dict(outputs), _private(sample))
             except Exception as error:  # the user's code may raise anything
                 raise UserError(
                     f"finetune.loss: {self.name} fails on '{sample.name}': {blame(error)} It is called "
@@ -44,6 +46,13 @@ class Loss:
                 )
             terms.append(loss.reshape(()))
         return sum(terms[1:], terms[0])
+
+
+def _private(sample: Sample) -> Sample:
+    """Samples stay in memory from epoch to epoch, and a loss may rescale its labels in place."""
+    frame = sample.frame and replace(sample.frame, objects=deepcopy(sample.frame.objects))
+    inputs, extras, labels = deepcopy((sample.inputs, sample.extras, sample.labels))
+    return replace(sample, inputs=inputs, extras=extras, labels=labels, frame=frame)
 
 
 def distance(outputs: Mapping[str, Tensor], want: Arrays, judge: Judge) -> Tensor:

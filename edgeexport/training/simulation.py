@@ -35,12 +35,7 @@ class _Rounding(torch.autograd.Function):
         if not learnt:
             return passed, None, None, None
         result, scale = learnt
-        return (
-            passed,
-            (gradient * result).addcmul_(passed, exact, value=-float(scale)).sum() / scale,
-            None,
-            None,
-        )
+        return passed, (gradient * result).div_(scale).addcmul_(passed, exact, value=-1).sum(), None, None
 
 
 def _only_moves(node: ir.Node, program: Program) -> bool:

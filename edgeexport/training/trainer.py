@@ -28,6 +28,7 @@ from edgeexport.training.optimizer import advance
 from edgeexport.training.parameters import Parameters, free_scales, trainable
 from edgeexport.training.simulation import Simulation
 from edgeexport.verify import Judge
+from edgeexport.verify.scenes import Findings
 from edgeexport.verify.weights import find_wrong_weights
 
 VALIDATIONS = 10  # in a run, besides that of step 0
@@ -61,6 +62,14 @@ class Trained:
         return f"{start}, and kept step {best}: {where} the loss fell {change}."
 
 
+def _labels_tell(judge: Judge, examples: Examples) -> bool:
+    """Whether the check can be expected to judge by the task metric."""
+    findings = Findings(judge)
+    for sample in examples.samples:
+        findings.add(sample, *[examples.outputs(sample)] * 2)
+    return (task := findings.task()) is not None and task.is_telling
+
+
 class Trainer:
     def __init__(
         self,
@@ -76,8 +85,8 @@ class Trainer:
         self._recipe, self._settings = recipe, recipe.finetune
         self._loss, self._training, self._validation = loss, training, validation
         self._judge = judge.fitted(map(validation.outputs, validation.samples))
-        scored = recipe.accuracy.retention is not None and validation.samples[0].has_labels
-        self._for_labels = scored and recipe.finetune.loss is not None
+        wants_labels = recipe.accuracy.retention is not None and recipe.finetune.loss is not None
+        self._for_labels = wants_labels and _labels_tell(judge, validation)
         program = quantized.program
         layers = trainable(program, quantized.patch_means)
         ranged = [pattern for pattern, override in recipe.overrides.items() if override.range is not None]
@@ -184,7 +193,7 @@ class Trainer:
         note(f"Step {step} of {self._settings.steps}: loss {loss:.4g}{figures}{' (best)' if better else ''}")
 
     def _allowed_load(self, first: float) -> float:
-        """Distillation may not lose agreement. A task loss may, short of missing a goal that was met."""
+        """Distillation may not lose agreement. A task loss may, short of missing a goal that still holds."""
         if self._settings.loss is None:
             return first
         return 1.0 if first <= 1 else math.inf

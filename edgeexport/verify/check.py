@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -16,36 +16,17 @@ from edgeexport.npu.program import Program
 from edgeexport.npu.target import Target
 from edgeexport.ops import Executor, open_session
 from edgeexport.processes import mapped
-from edgeexport.verify.detections import Detections
 from edgeexport.verify.diagnosis import Suspect, diagnose
 from edgeexport.verify.drift import Span
-from edgeexport.verify.driving import DrivingTask, Surroundings, surroundings
 from edgeexport.verify.judge import Judge
-from edgeexport.verify.task import CocoTask, Task, picture_boxes
+from edgeexport.verify.scenes import DrivingScene, Findings, Scene
+from edgeexport.verify.task import Task, held_to_labels
 from edgeexport.verify.trace import TracePoint, error_along_graph
 from edgeexport.verify.verdict import Verdict
 from edgeexport.verify.weights import find_wrong_weights
 
 FLOAT_SAMPLES = 2  # a wrong rewrite shows on any sample, and would show in the export's figures too
 DIAGNOSED_SAMPLES = 3
-
-
-@dataclass(frozen=True)
-class Scene:
-    """A sample with its confident boxes, in the pixels that `picture_boxes` gives."""
-
-    sample: Sample
-    reference: Detections
-    candidate: Detections
-
-
-@dataclass(frozen=True)
-class DrivingScene:
-    """A sample with its confident 3D boxes and polylines."""
-
-    sample: Sample
-    reference: list[Surroundings]
-    candidate: list[Surroundings]
 
 
 @dataclass(frozen=True)
@@ -99,11 +80,10 @@ def check_export(
 
     `feed` gives a sample's inputs as the bundle takes them. `float_file` saves serializing `float_model`.
     """
-    emulator, task, driving = Emulator(program, target), CocoTask(), DrivingTask()
+    emulator, findings = Emulator(program, target), Findings(judge)
     names: list[str] = []
     notes: dict[str, None] = {}  # in order, each once
     first: list[tuple[Arrays, Arrays]] = []  # feeds and reference outputs
-    scenes: dict[int, Callable[[Sample], Scene | DrivingScene]] = {}  # no sample is kept
 
     def pairs() -> Iterator[tuple[Arrays, Arrays]]:
         load = lru_cache(1)(samples.__getitem__)
@@ -116,25 +96,15 @@ def check_export(
             notes.update(dict.fromkeys(sample.notes))
             if index < FLOAT_SAMPLES:
                 first.append((feeds, want))
-            for head in judge.heads(want)[:1]:
-                expected, found = picture_boxes(head, want, sample), picture_boxes(head, got, sample)
-                if expected is not None and found is not None:
-                    sides = expected.above(head.confidence), found.above(head.confidence)
-                    scenes[index] = partial(Scene, reference=sides[0], candidate=sides[1])
-                    if sample.labels is not None:
-                        task.add(sample.labels, expected, found)
-            if around := surroundings(judge, want, sample):
-                seen = surroundings(judge, got, sample)
-                shown = [[x.confident() for x in side] for side in (around, seen)]
-                scenes[index] = partial(DrivingScene, reference=shown[0], candidate=shown[1])
-                if sample.frame is not None:
-                    driving.add(sample.frame, around[0], seen[0])
+            findings.add(sample, want, got)
 
     verdict, fitted = judge.compare_and_fit(pairs())
     float_verdict = judge.compare(_float_pairs(float_file or float_model, first), intervals=False)
     wrong_weights = find_wrong_weights(float_model.graph, program)
     faults = [f"Layer '{wrong.node.name}' is damaged: {wrong}." for wrong in wrong_weights]
     verdict = replace(verdict, faults=[*verdict.faults, *faults], notes=[*notes, *verdict.notes])
+    task = findings.task()
+    verdict = held_to_labels(verdict, task, judge.accuracy.retention)
 
     executor, suspects = Executor(float_model.graph), []
     if not verdict.passed and first:
@@ -146,11 +116,11 @@ def check_export(
         reference_name,
         backend_name,
         worst_samples=[names[index] for index in verdict.worst_samples],
-        task=task.result() or driving.result(),
+        task=task,
         diagnosis=suspects,
         trace=error_along_graph(executor, emulator, first[0][0]) if first else [],
-        scenes=[scenes[index](samples[index]) for index in verdict.worst_samples if index in scenes],
-        class_names=task.class_names(),
+        scenes=[scene(samples[i]) for i in verdict.worst_samples if (scene := findings.scenes.get(names[i]))],
+        class_names=findings.coco.class_names(),
     )
 
 

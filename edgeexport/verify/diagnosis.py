@@ -17,13 +17,13 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from edgeexport.graph import Arrays, is_constant, origin
+from edgeexport.graph import Arrays, elements, is_constant, origin
 from edgeexport.npu.emulator import Emulator
 from edgeexport.npu.program import ACTIVATIONS
 from edgeexport.ops import Executor
 from edgeexport.ops.executor import Compute, float_kernel
 from edgeexport.ops.segments import is_large
-from edgeexport.progress import track
+from edgeexport.progress import note, track
 from edgeexport.verify.causes import Cause, LocalOp, Reason, explain
 from edgeexport.verify.judge import Judge
 from edgeexport.verify.trace import Observed, observe
@@ -63,9 +63,11 @@ def diagnose(
     totals: dict[ir.Node, float] = defaultdict(float)
     causes: dict[ir.Node, tuple[float, Cause]] = {}
     for sample in track(feeds[:1] if large else feeds, "Diagnosing"):
-        run = _Run(
-            executor, observe(emulator, sample, _spooled) if large else observe(emulator, sample), large
-        )
+        try:
+            run = _Run(executor, (_observe_on_disk if large else observe)(emulator, sample), large)
+        except OSError as error:  # the verdict and the bundle are worth more than their diagnosis
+            note(f"No diagnosis: its tensors cannot be put on disk ({error.strerror}). Set TMPDIR.")
+            break
         damages = run.damages(judge, sample, generator)
         for rank, (value, damage) in enumerate(sorted(damages.items(), key=lambda item: -item[1])):
             node = run.owner(value)
@@ -87,13 +89,23 @@ def diagnose(
     ]
 
 
-def _spooled(array: np.ndarray) -> np.ndarray:
-    if array.nbytes < SPOOLED:
-        return array
+def _observe_on_disk(emulator: Emulator, feeds: Arrays) -> dict[str, Observed]:
+    """As `observe`, with the large tensors in one file, which goes when the last of them does."""
+    graph = emulator.program.model.graph
+    values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
     with tempfile.TemporaryFile() as file:
-        file.write(np.ascontiguousarray(array).data)
-        file.flush()
-        return np.memmap(file, array.dtype, "r", 0, array.shape)
+        file.truncate(8 * sum(map(elements, values)))  # takes no room until it is written
+        mapped = np.memmap(file, mode="r")
+        file.seek(0)
+
+        def spooled(array: np.ndarray) -> np.ndarray:
+            start = file.tell()
+            if array.nbytes < SPOOLED or start + array.nbytes > len(mapped):
+                return array
+            file.write(np.ascontiguousarray(array).data)
+            return np.ndarray(array.shape, array.dtype, mapped, start)
+
+        return observe(emulator, feeds, spooled)
 
 
 class _Run:

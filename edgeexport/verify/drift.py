@@ -48,7 +48,9 @@ def add_drift(
         )
     if not max(places):
         notes.append("Every sequence has a single frame, so no state was handed on. Give longer ones.")
-    figures = [replace(f, name=f"free-running {f.name}", goal=f.goal if gates else None) for f in shown]
+    figures = [
+        replace(f, name=f"free-running {f.name}", goal=_goal(f, verdict) if gates else None) for f in shown
+    ]
     faults = [f"Running free: {fault}" for fault in free.faults if gates and fault not in verdict.faults]
     extended = replace(
         verdict,
@@ -57,6 +59,14 @@ def add_drift(
         faults=[*verdict.faults, *faults],
     )
     return extended, spans
+
+
+def _goal(free: Figure, verdict: Verdict) -> float | None:
+    """Where labels judge in place of agreement, drift may cost as much of it as its goal allows."""
+    for figure in verdict.figures:
+        if figure.name == free.name and figure.unit == "AP" and figure.goal is None and free.goal is not None:
+            return round(figure.value - (100 - free.goal), 1)
+    return free.goal
 
 
 def _course(figure: Figure, spans: Sequence[Span]) -> str:

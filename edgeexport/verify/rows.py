@@ -9,12 +9,13 @@ import onnx_ir as ir
 
 from edgeexport.errors import UserError
 from edgeexport.graph import Arrays, constant, optional
-from edgeexport.npu.program import is_matrix
+from edgeexport.npu.program import is_matrix, multiplies_coordinates
 
 EXCHANGED = 0.1  # of the rows: near the cut, near-ties keep other rows
 LONG = 100  # rows, from which the last ones are filler and an exchange among them costs nothing
 LONGEST = 10_000  # rows; matching them takes the square of that in memory
 STANDS_OUT = 100  # times the median row's squared error, from which a row's error is no longer noise
+PLAUSIBLE = 50  # times as far as unrelated rows are apart; a row beyond that is no object that a tie let in
 ALIKE = 1e-3  # rows that are closer than this, where unrelated ones are 1 apart, are the same object
 
 
@@ -46,7 +47,8 @@ class RowSet:
                 worst = np.argsort(-np.diagonal(cost[:, order]))[: int(EXCHANGED * self.length)]
                 absent, cut = _absent([a[index] for a in want], [b[index] for b in got])
                 ends_in_filler = self.proposes or self.length >= LONG
-                tied = absent[(absent >= cut) & (order[absent] >= cut) & ends_in_filler]
+                plausible = cost[absent, order[absent]] <= PLAUSIBLE * len(members)
+                tied = absent[(absent >= cut) & (order[absent] >= cut) & plausible & ends_in_filler]
                 for name, rows, wanted in zip(members, got, want, strict=True):
                     rows[index] = rows[index, order]
                     rows[index, tied] = wanted[index, tied]
@@ -130,7 +132,7 @@ def find_row_sets(graph: ir.Graph) -> list[RowSet]:
     refined = set[int]()
     for node in graph:
         found = max((latest.get(value, -1) for value in node.inputs), default=-1)
-        if is_matrix(node):
+        if is_matrix(node) and not multiplies_coordinates(node):
             refined.add(found)
         if node.op_type == "TopK" and (selection := _selection(node)):
             found = len(selections)

@@ -28,6 +28,10 @@ class Task:
     def retention(self) -> float | None:
         return 100 * self.quantized / self.reference if self.reference > 0 else None
 
+    @property
+    def is_telling(self) -> bool:
+        return self.reference >= LEAST_METRIC
+
     def to_json(self) -> dict[str, Any]:
         return {
             "metric": self.metric,
@@ -41,7 +45,7 @@ def held_to_labels(verdict: Verdict, task: Task | None, goal: float | None) -> V
     """With a `goal` for the retention of a task that was scored, that takes the place of the agreement."""
     if goal is None:
         return verdict
-    if task is None or task.retention is None or task.reference < LEAST_METRIC:
+    if task is None or task.retention is None or not task.is_telling:
         text = "accuracy.retention needs labelled objects that the float model finds, so it is not applied."
         return replace(verdict, notes=[*verdict.notes, text])
     verdict = verdict.without_agreement()

@@ -60,8 +60,9 @@ class Verdict:
 
     def without_agreement(self) -> "Verdict":
         """Where labels judge a model's only detections, their agreement is no more than reported."""
-        names = ("agreement", "free-running agreement")
-        return replace(self, figures=[replace(x, goal=None) if x.name in names else x for x in self.figures])
+        return replace(
+            self, figures=[replace(x, goal=None) if x.name == "agreement" else x for x in self.figures]
+        )
 
     def failures(self) -> list[str]:
         return [*(f"Goal missed: {figure}." for figure in self.figures if not figure.passed), *self.faults]

@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 from edgeexport.graph import HOST, shape
+from edgeexport.npu.presets import preset_widths
 from edgeexport.rewrite.ends import multiply_by_rate
 from edgeexport.rewrite.perspective import bound_projection, depth_apart
 from tests.quantize.cases import Converted, Net, normal
-from tests.rewrite.helpers import assert_fires, assert_refuses, build, ops, rewritten, weights
+from tests.rewrite.helpers import TARGETS, assert_fires, assert_refuses, build, ops, rewritten, weights
 
 FLOAT = int(ir.DataType.FLOAT)
 SPELLINGS = {
@@ -102,3 +103,21 @@ def test_a_head_hands_its_accumulator_to_the_hosts_decoding(tmp_path):
     converted = Converted(model, normal(100, 8, count=8), tmp_path, precision="int8")
     assert converted.widths("Gemm") == ["8x8>8", "8x8>32", "8x8>32"]
     assert converted.report.passed  # 8 bits could not hold columns that differ 10,000 times in size
+
+
+def test_two_selections_in_a_row_on_a_target_that_runs_them():
+    def function(b, x):
+        return b.multiple(
+            "TopK", 2, b.Tanh(b.multiple("TopK", 2, b.MatMul(x, weights(8, 40)), [20])[0]), [5]
+        )[0]
+
+    target = TARGETS["j6m"]
+    target = target.model_copy(update={"ops": {**target.ops, "TopK": target.ops["ReduceMax"]}})
+    assert ops(rewritten(build(function, x=(3, 8)), target=target).model).count("TopK") == 2
+
+
+@pytest.mark.parametrize(("side", "bits"), [(8, 32), (128, 8)])
+def test_only_a_small_result_goes_to_the_host_unrounded(side, bits):
+    model = build(lambda b, x: b.LRN(b.Conv(x, weights(16, 4, 1, 1)), size=3), x=(1, 4, side, side))
+    graph = rewritten(model).model.graph
+    assert preset_widths(graph, TARGETS["j6m"], "int8").stored.get(graph[0].outputs[0], 32) == bits

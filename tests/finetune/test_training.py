@@ -118,6 +118,19 @@ def test_a_task_loss_sees_labels_but_never_the_held_out_samples(files, tmp_path,
     assert len(seen) == 60 and seen.isdisjoint(Bundle(report).held_out())
 
 
+def test_a_loss_that_writes_to_its_labels_finds_them_fresh_each_time(files, tmp_path, monkeypatch):
+    loss = nets.place_loss
+
+    def careless(outputs, sample):
+        assert sample.extras["label"].any()
+        value = loss(outputs, sample)
+        sample.extras["label"] *= 0
+        return value
+
+    monkeypatch.setattr(nets, "place_loss", careless)
+    assert tune(files, tmp_path / "out", {**SHORT, "finetune.loss": LOSS}).finetune["steps"] == 20
+
+
 def test_it_resumes_to_the_same_bytes(files, tmp_path, monkeypatch, capsys):
     settings = {**SHORT, "finetune.loss": LOSS, "finetune.learning_rate": 0.05}
     whole = tune(files, tmp_path / "whole", settings)

@@ -17,8 +17,8 @@ from edgeexport.capture.load import capture, open_source
 from edgeexport.capture.onnx_file import load_onnx
 from edgeexport.capture.source import GraphRunner
 from edgeexport.recipe import Recipe
-from tests.front.test_weights import Touch
 from tests.front import tiny
+from tests.front.test_weights import Touch
 from tests.front.tiny import Classifier, noise
 
 FEEDS = noise(2, x=(1, 4))
@@ -235,5 +235,5 @@ def test_pt2_in_training_mode_is_refused(tmp_path):
 def test_a_module_name_that_cannot_be_traced_is_named():
     model = nn.Sequential()
     model.add_module('the "head"', nn.Linear(4, 4))
-    with pytest.raises(UserError, match=r"double quote. Rename 'the \"head\"'"):
+    with pytest.raises(UserError, match=r'the "head"\.weight.*double quote'):
         tiny.captured(model, noise(1, input=(1, 4))[0])

@@ -10,8 +10,8 @@ from edgeexport.npu.latency import HostOp, estimate
 from edgeexport.npu.presets import preset_widths
 from edgeexport.quantize import CurvePoint
 from edgeexport.report.report import Report
-from edgeexport.verify.check import Scene
 from edgeexport.verify.detections import Detections
+from edgeexport.verify.scenes import Scene
 from tests.verify.exports import TARGET, checked, network, samples
 
 AWKWARD = '=1+1,"<img src=x onerror=alert(1)>"</script>&\x1b[0m'

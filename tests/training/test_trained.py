@@ -52,6 +52,10 @@ def test_labels_judge_a_model_that_is_fine_tuned_on_its_task(tmp_path):
     strict = edgeexport.check(tuned, settings={"accuracy.retention": 150})
     assert not strict.passed and "Goal missed: retention" in strict.failures()[0]
 
+    lenient = edgeexport.check(tuned, settings={"accuracy.retention": 50, "accuracy.agreement": 100})
+    assert strict.check.diagnosis and lenient.passed and not lenient.check.diagnosis
+    assert edgeexport.check(tuned, settings={"accuracy.agreement": 99}).check.verdict.figures[0].goal == 99
+
     loader = edgeexport.Runtime(tuned).bundle.loader()
     unlabelled = edgeexport.check(tuned, [x.inputs for x in loader.samples(named_records("drive:3x1"))])
     verdict = unlabelled.check.verdict

@@ -10,6 +10,8 @@ from pycocotools.cocoeval import COCOeval
 from edgeexport.errors import UserError
 from edgeexport.recipe import OutputSpec
 from edgeexport.verify import infer_kinds
+from edgeexport.verify.drift import add_drift
+from edgeexport.verify.task import Task, held_to_labels
 from tests.verify.scenes import compare, detr_outputs, judge_for, noisy
 
 
@@ -128,3 +130,11 @@ def test_a_background_that_is_declared_without_a_kind_stands():
     assert infer_kinds(outputs, {"logits": OutputSpec(kind=None)})["logits"].background == "last"
     declared = infer_kinds(outputs, {"logits": OutputSpec(kind=None, background="none")})["logits"]
     assert (declared.kind, declared.background) == ("class_logits", "none")
+
+
+def test_drift_still_has_a_goal_where_labels_judge():
+    frames = [detr_outputs(np.random.default_rng(seed)) for seed in range(4)]
+    judge = judge_for(frames[0])
+    verdict = held_to_labels(judge.compare(zip(frames, frames, strict=True)), Task("AP", 40, 40), 98)
+    assert add_drift(verdict, judge, list(zip(frames, frames, strict=True)), range(4))[0].passed
+    assert not add_drift(verdict, judge, list(zip(frames, frames[::-1], strict=True)), range(4))[0].passed

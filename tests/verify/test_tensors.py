@@ -173,6 +173,18 @@ def test_features_guard_a_small_channel(rows):
     assert harm(judge, references[0], {"y": references[0]["y"] + np.float32([1, 1, 1, 1, 0])}) < 0.1
 
 
+@pytest.mark.parametrize(("columns", "value"), [(3, 5), (6, 1e4)])
+def test_a_last_row_counts_if_it_is_only_rotated_or_is_no_object(columns, value):
+    x, k = ir.val("x"), ir.val("k", const_value=ir.tensor(np.array([20])))
+    top = ir.node("TopK", [x, k], {"axis": 1}, num_outputs=2)
+    gather = ir.node("Gather", [x, top.outputs[1]], outputs=[ir.val("rows", shape=(1, 20, columns))])
+    last = ir.node("MatMul", [gather.outputs[0], x], outputs=[ir.val("y")])
+    pairs = pairs_of(draws((1, 20, columns)), lambda y: y * 1.001)
+    for _, export in pairs:
+        export["y"][0, -1] = value
+    assert not compare(pairs, ir.Graph([x], last.outputs, nodes=[top, gather, last])).passed
+
+
 def test_a_top_k_too_long_to_match_is_refused():
     x, k = ir.val("x"), ir.val("k", const_value=ir.tensor(np.array([30_000])))
     top = ir.node("TopK", [x, k], outputs=[ir.val("y", shape=(1, 30_000)), ir.val("indices")])
