@@ -135,7 +135,8 @@ def _room(figure: Figure, verdict: Verdict, damage: float) -> float:
     if figure.unit == "dB":
         margin = DB_MARGIN + 8 / verdict.samples + LONE_SAMPLE / verdict.checked_on**2
         return 10 ** (-margin / 10) / max(figure.load, 1e-12)
-    allowed = min(AP_AGREES[1], max(SURPRISE * math.sqrt(damage), FIRST_BUDGET))
+    steady = AP_AGREES[1] / (1 + 1 / verdict.samples + 1 / verdict.checked_on)  # few samples need a margin
+    allowed = min(steady, max(SURPRISE * math.sqrt(damage), FIRST_BUDGET))
     if figure.load > allowed:
         return FIRST_BUDGET * (allowed / figure.load) ** 2
     return max(AP_AGREES[0] / max(figure.load, 1e-6), 1.0) ** 2
