@@ -162,9 +162,8 @@ def _conform(
         value = np.broadcast_to(pixels, spec.shape)  # a batch holds the same picture in every place
     assert isinstance(value, np.ndarray)
     if not fits(value.shape, spec.shape):
-        reordered = sorted(value.shape[-3:]) == sorted(spec.shape[-3:]) and value.size == math.prod(
-            spec.shape
-        )
+        as_many = value.size == math.prod(spec.shape)
+        reordered = as_many and sorted(value.shape[-3:]) == sorted(spec.shape[-3:])
         remedy = "Transpose its axes." if reordered else "Save one sample a file, or give the right --shape."
         raise UserError(
             f"{what}: input '{name}' must have shape {list(spec.shape)}, found {describe(value)}. {remedy}"

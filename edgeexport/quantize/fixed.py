@@ -37,9 +37,8 @@ def widen_most_sensitive(flow: Flow, damage: Damage, count: int) -> None:
         taps = [*unit.edges, *(tap for value in unit.results for tap in flow.taps(value))]
         return sum(damage.taps.get(tap, 0.0) for tap in taps)
 
-    for unit in sorted((unit for unit in flow.units.values() if not unit.moves), key=harm, reverse=True)[
-        :count
-    ]:
+    computing = [unit for unit in flow.units.values() if not unit.moves]
+    for unit in sorted(computing, key=harm, reverse=True)[:count]:
         restrict(unit, 16, 16)
 
 

@@ -33,9 +33,8 @@ def assign(costs: Sequence[Tensor], copies: int = 1) -> Pairs:
 def _focal_terms(logits: Tensor) -> tuple[Tensor, Tensor]:
     """What each logit costs as a positive, and as a negative."""
     p = logits.sigmoid()
-    return ALPHA * (1 - p) ** 2 * functional.softplus(-logits), (1 - ALPHA) * p**2 * functional.softplus(
-        logits
-    )
+    positive = ALPHA * (1 - p) ** 2 * functional.softplus(-logits)
+    return positive, (1 - ALPHA) * p**2 * functional.softplus(logits)
 
 
 def class_costs(logits: Tensor) -> Tensor:

@@ -96,9 +96,8 @@ def test_overrides_set_widths(precision):
 
 
 def test_an_override_sets_a_range():
-    program = plan(precision="int8", overrides={"side": {"range": (-3, 3)}, "gate": {"range": (-5, 5)}})[
-        0
-    ].program
+    overrides = {"side": {"range": (-3, 3)}, "gate": {"range": (-5, 5)}}
+    program = plan(precision="int8", overrides=overrides)[0].program
     (gate,) = [v for v in program.stored if origin(v.producer()).module == "gate"]
     assert span(program.stored[gate])[1] == pytest.approx(5)
 
