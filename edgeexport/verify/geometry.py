@@ -25,9 +25,9 @@ class Geometry:
     columns: range = range(4, 5)  # the sizes that the last axis may have
     layout: str = "[..., rows, 4]"
     in_metres: bool = False
-    # A few detections hold most of the squared error, yet each can be lost only once. This is the ratio of
-    # predicted damage to lost AP on trained models: highest where a small object has a small tolerance.
-    tail: float = 2.0
+    # Where small objects have small tolerances, a few hold most of the squared error, yet each can be lost
+    # only once. This is the ratio of predicted damage to the AP that plans for a trained model lost.
+    tail: float = 1.0
     # For pairs [N, D] that match: which of them differ grossly in each thing that `similarity` ignores.
     unlike: Callable[[np.ndarray, np.ndarray], dict[str, np.ndarray]] | None = None
 

@@ -13,7 +13,7 @@ from edgeexport.data.shapes import planar_pose
 from edgeexport.errors import UserError
 from edgeexport.recipe import OutputSpec
 from edgeexport.verify.driving import DrivingTask, surroundings
-from edgeexport.verify.geometry import GEOMETRIES, chamfer
+from edgeexport.verify.geometry import chamfer
 from tests.driving.toys import judge_of, perfect_boxes, perfect_map
 
 FRAME = Scene(0, 1, 10).frame(5)
@@ -79,7 +79,7 @@ def test_fractions_are_not_matched_as_metres():
 def test_features_weigh_a_shift_by_the_tolerance_in_metres(outputs, name, axes):
     judge, shifted = judge_of(outputs), changed(outputs, name, np.eye(axes)[0] * 0.35)
     a, b = (judge.features({k: torch.tensor(v) for k, v in x.items()}) for x in (outputs, shifted))
-    assert float((a - b).square().sum()) == pytest.approx(1 / GEOMETRIES["boxes_3d"].tail, rel=0.05)
+    assert float((a - b).square().sum()) == pytest.approx(1, rel=0.05)
 
 
 def test_the_labels_score_full_marks_in_their_own_frame_only():
