@@ -12,7 +12,7 @@ outputs:
   labels: {kind: class_ids}
 target: j6m
 precision: auto
-calibration: {data: "drive:400x3:2"}
+calibration: {data: "drive:400x3:2", samples: 128}
 finetune:
   loss: edgeexport.models.training.finetuning:box_loss
   steps: 800
