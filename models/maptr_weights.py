@@ -105,7 +105,7 @@ def _example(model: "MapTR") -> dict[str, Tensor]:
     ).expand_as(ring)
     cells = (model.grid.rows, model.grid.columns)
     frame = {
-        "images": seeded.cloudy_images(model.cameras, *IMAGE),
+        "images": seeded.street_images(model.cameras, *IMAGE),
         "lidar2img": ring,
         "ego2img": ring,
         "camera2ego": invert_affine(ring) @ intrinsics,

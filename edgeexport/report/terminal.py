@@ -42,7 +42,8 @@ def diagnosis(check: "Check") -> list[str]:
 def op_table(report: Report, limit: int | None = 30) -> str:
     """The `limit` slowest ops, or without a limit every op in the graph's order, and the totals."""
     estimate = report.estimate
-    ops = estimate.ops if limit is None else sorted(estimate.ops, key=lambda op: -op.ms)[:limit]
+    slowest = sorted(estimate.ops, key=lambda op: (op.unit == "rig", -op.ms))  # rig work is not of a frame
+    ops = estimate.ops if limit is None else slowest[:limit]
     rows = [("Name", "Op", "Module", "Unit", "Bits", "MACs", "ms", "FPS", "Share", "Padding", "Bound")]
     for op in ops:
         fps, part = f"{op.fps:,.0f}" if op.fps else "-", f"{share(op, estimate):.1%}"
@@ -50,8 +51,8 @@ def op_table(report: Report, limit: int | None = 30) -> str:
         rows.append((op.name, op.op, op.module, op.unit, op.widths, *cost))
     lines = [f"{_title(report)}: all times are estimates", "", *_aligned(rows, "<<<<>>>>>><")]
     if hidden := len(estimate.ops) - len(ops):
-        rest = sum(op.ms for op in estimate.ops) - sum(op.ms for op in ops)
-        lines.append(f"... and {hidden} faster ops, {max(rest, 0):.3f} ms in all")
+        rest = sum(op.ms for op in slowest[len(ops) :] if op.unit != "rig")
+        lines.append(f"... and {hidden} more ops, {rest:.3f} ms a frame in all")
     units = [f"{unit} {ms[unit]:.3f}" for unit, ms in time_by(estimate, lambda op: op.unit).items()]
     totals = [
         *_speed(report),
