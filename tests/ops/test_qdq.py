@@ -65,13 +65,13 @@ def _bytes(model):
     return ir.to_proto(model).SerializeToString()
 
 
-def _assert_runs_as_written(model, feeds=FEEDS, decibels=45):
+def _assert_runs_as_written(model, feeds=FEEDS, least_db=45):
     emulator = Emulator(read_qdq(model), J6M)
     for found, expected in zip(
         emulator.run(feeds).values(), open_session(model).run(None, feeds), strict=True
     ):
         assert found.dtype == expected.dtype
-        assert decibels(expected, found) > decibels
+        assert decibels(expected, found) > least_db
     return [node.op_type for node in emulator.in_float]
 
 
@@ -147,7 +147,7 @@ def test_files_of_onnx_runtimes_quantizer_run(opset, options, extras, tmp_path):
     quantization.quantize_static(
         tmp_path / "float.onnx", tmp_path / "qdq.onnx", _Reader(), extra_options=extras, **options
     )
-    in_float = _assert_runs_as_written(ir.load(tmp_path / "qdq.onnx"), decibels=35)
+    in_float = _assert_runs_as_written(ir.load(tmp_path / "qdq.onnx"), least_db=35)
     assert in_float == ["Conv"] * ("nodes_to_exclude" in options) + ["LRN"]
 
 
@@ -174,13 +174,13 @@ def test_each_pair_of_a_chain_rounds():
         ("Neg", "c", "n", {}),
     ]
     model = build([*nodes, *_pair("n", "y", "odd")], FEEDS, SCALES, outputs=["y", "b"])
-    assert _assert_runs_as_written(model, decibels=100) == []
+    assert _assert_runs_as_written(model, least_db=100) == []
 
 
 def test_integer_inputs_and_outputs_stay_so():
     feeds = {"x": np.arange(256, dtype=np.uint8)}
     nodes = [("DequantizeLinear", "x,fine,zero", "a", {}), ("Tanh", "a", "t", {}), _pair("t", "y", "fine")[0]]
-    in_float = _assert_runs_as_written(build(nodes, feeds, SCALES), feeds, decibels=100)
+    in_float = _assert_runs_as_written(build(nodes, feeds, SCALES), feeds, least_db=100)
     assert "Tanh" not in in_float
 
 
@@ -191,4 +191,4 @@ def test_moves_without_pairs_carry_the_encoding():
         ("Tanh", "t", "h", {}),
         *_pair("h", "y", "fine"),
     ]
-    assert _assert_runs_as_written(build(nodes, FEEDS, SCALES), decibels=100) == []
+    assert _assert_runs_as_written(build(nodes, FEEDS, SCALES), least_db=100) == []
