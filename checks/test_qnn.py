@@ -37,11 +37,11 @@ def _legal():
                 yield pytest.param(name, reads, writes, id=f"{name}-{'x'.join(map(str, reads))}-{writes}")
 
 
-def _assert_agrees(program, feeds, target=HEXAGON, dump=None, decibels=30):
+def _assert_agrees(program, feeds, target=HEXAGON, dump=None, least_db=30):
     found = QnnBackend(write_qdq(program), target, dump).run(feeds)
     for name, expected in Emulator(program, target).run(feeds).items():
         if expected.dtype.kind == "f":
-            assert decibels(expected, found[name]) > decibels
+            assert decibels(expected, found[name]) > least_db
         else:
             assert (expected == found[name]).mean() > 0.97
 
@@ -160,6 +160,6 @@ class _Mobile(nn.Module):
 def test_converted_models_compile_wholly_in_integers(factory, precision, tmp_path):
     samples, bundle = tiny.noise(8, image=(1, 3, 32, 32)), tmp_path / "bundle"
     edgeexport.convert(factory(), samples, bundle, target="sa8775p", precision=precision)
-    _assert_agrees(read_qdq(ir.load(bundle / "model.onnx")), samples[0], dump=tmp_path, decibels=25)
+    _assert_agrees(read_qdq(ir.load(bundle / "model.onnx")), samples[0], dump=tmp_path, least_db=25)
     assert _float_ops(tmp_path) == []
     assert edgeexport.check(bundle, backend="qnn").check.passed or precision != "int16"
