@@ -38,7 +38,8 @@ def finetune(
     def prepare(job: Job, records: Sequence[Record], draft: Draft) -> Tune:
         recipe, target, loader, loss = job.recipe, job.target, Loader(job.recipe), Loss(job.recipe.finetune)
         parts = split_for_training(records, recipe)
-        if recipe.finetune.loss and recipe.accuracy.retention is None and loader.load(records[0]).has_labels:
+        has_goal = recipe.accuracy.model_fields_set & {"agreement", "retention"}
+        if recipe.finetune.loss and not has_goal and loader.load(records[0]).has_labels:
             recipe.accuracy = recipe.accuracy.model_copy(update={"retention": TASK_RETENTION})
         training, validation = (
             Recording(job.source, part, loader, recipe, draft.scratch / name, KEPT_BYTES)
