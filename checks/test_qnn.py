@@ -20,6 +20,7 @@ from edgeexport.ops import operands
 from tests.front import tiny
 from tests.ops.cases import CASES, case
 from tests.ops.graphs import build, encode, min_max, noise
+from tests.support import decibels
 
 pytest.importorskip("onnxruntime_qnn")
 
