@@ -45,10 +45,11 @@ class RowSet:
                 # With squares, one stray row would push a whole chain of good ones off their partners.
                 order = linear_sum_assignment(np.sqrt(cost.clip(min=0)))[1]
                 worst = np.argsort(-np.diagonal(cost[:, order]))[: int(EXCHANGED * self.length)]
-                absent, cut = _absent([a[index] for a in want], [b[index] for b in got])
-                ends_in_filler = self.proposes or self.length >= LONG
-                plausible = cost[absent, order[absent]] <= PLAUSIBLE * len(members)
-                tied = absent[(absent >= cut) & (order[absent] >= cut) & plausible & ends_in_filler]
+                tied = np.zeros(0, int)
+                if self.proposes or self.length >= LONG:  # the list ends in filler
+                    absent, cut = _absent([a[index] for a in want], [b[index] for b in got])
+                    plausible = cost[absent, order[absent]] <= PLAUSIBLE * len(members)
+                    tied = absent[(absent >= cut) & (order[absent] >= cut) & plausible]
                 for name, rows, wanted in zip(members, got, want, strict=True):
                     rows[index] = rows[index, order]
                     rows[index, tied] = wanted[index, tied]
